@@ -77,4 +77,6 @@ lint: .venv/installed
 	.venv/bin/pip install -q -c constraints.txt -e ".[dev]"
 	# One test needs it. Installed beside pytest, it would shuffle them all.
 	.venv/bin/pip install -q -c constraints.txt --no-deps --upgrade --target .venv/aside pytest-randomly
+	# A few tests need it. transformers would import it in every run, which takes seconds.
+	.venv/bin/pip install -q -c constraints.txt --no-deps --upgrade --target .venv/torchao torchao
 	touch $@

@@ -53,7 +53,8 @@ from .measurements.views import (
     lens_table as lens_table,
     strongest_texts as strongest_texts,
 )
-from .model.model import Model as Model, load_model as load_model
+from .model.loading import load_model as load_model
+from .model.model import Model as Model
 from .model.swapping import swap_layers as swap_layers
 from .model.weights import HeadWeights as HeadWeights, NeuronWeights as NeuronWeights, weights as weights
 from .plugin.attaching import attach as attach

@@ -35,7 +35,8 @@ RUN_HELP = f"""Run the bundled claims, and those of installed packages; a packag
 Other arguments go to pytest: try --mech-models gpt2, -k induction,
 --mech-report DIR, or a file such as test_induction.py; `pytest --help` lists them all. `mechtest claims` lists the
 claims. Slow ones run only if -k or a file picks them, or with -m "".
-Findings are compared with ./{OWN_FINDINGS}, which --mech-update
+--mech-baseline A --mech-models B gates B against A, with no findings needed.
+Otherwise, findings are compared with ./{OWN_FINDINGS}, which --mech-update
 starts, or else with those that came with the claims."""
 
 EXPLORE_HELP = """Look at how some models do a task, on half of a file of pairs. It writes a page of what it saw, a test
@@ -109,10 +110,13 @@ def _run(arguments: list[str]) -> int:
     given, chosen = [], []
     for before, word in pairwise(["", *arguments]):
         name = word.partition("::")[0]
-        is_value = before in ("--deselect", "-k", "-m", "--mech-report", "--mech-models")
+        is_value = before in ("--deselect", "-k", "-m", "--mech-report", "--mech-models", "--mech-baseline")
         given.append(word.replace(name, str(files[name]), 1) if name in files and not is_value else word)
         if given[-1].startswith(tuple(map(str, folders))) and before != "--ignore":
             chosen.append(given[-1])
+    flags = {word.partition("=")[0] for word in given}
+    if "--mech-baseline" in flags and not {"--mech-models", "--mech-merge"} & flags:
+        raise MechtestError("Name the model to gate too, as in --mech-baseline gpt2 --mech-models path/to/tuned.")
     defaults = ["-c", str(bundled / "bundled.ini"), *([] if chosen else map(str, folders))]
     if not any("::" in word for word in chosen):
         picked = chosen or any(word.startswith("-k") for word in given)
@@ -159,6 +163,10 @@ def _is_on_disk(spec: "Spec") -> bool:
 
     snapshots = Path(constants.HF_HUB_CACHE, f"models--{spec.hub_name.replace('/', '--')}", "snapshots")
     return any(spec.folder.glob("*.safetensors") if spec.folder else snapshots.glob("*/*.safetensors"))
+
+
+def _where(spec: "Spec") -> str:
+    return "built in" if spec.planted else "made in code" if spec.build else "yes" if _is_on_disk(spec) else "no"
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> object:
@@ -271,9 +279,7 @@ def _models() -> int:
     for spec in registry.expand(registry.models):
         millions = (spec.parameters or 0) / 1e6
         size = f"{millions / 1000:.3g}B" if millions >= 1000 else f"{millions:.3g}M" if millions else ""
-        rows.append(
-            (spec.name, spec.family or "", size, "built in" if spec.planted else "yes" if _is_on_disk(spec) else "no")
-        )
+        rows.append((spec.name, spec.family or "", size, _where(spec)))
     print(_table(("Model", "Family", "Parameters", "On disk"), rows))
     for name, members in registry.sets.items():
         print(Text(printable(f"Set {name}: {', '.join(members)}")))

@@ -162,5 +162,7 @@ def keeps_libraries(monkeypatch):
 
 
 @pytest.fixture
-def project(keeps_libraries, pytester, folder_of):
+def project(keeps_libraries, pytester, folder_of, monkeypatch):
+    # Wide enough that no sentence which a test looks for is wrapped.
+    monkeypatch.setenv("COLUMNS", "2000")
     return Project(pytester, folder_of)

@@ -174,7 +174,8 @@ def test_an_installed_package_of_claims_runs_by_name_against_its_own_findings(tm
 
 
 def test_the_starter_workflow_deploys_one_at_a_time_and_can_be_run_again():
-    claims, publish = yaml.safe_load((ROOT / "mechtest/starter/claims.yml").read_text())["jobs"].values()
+    claims, gate, publish = yaml.safe_load((ROOT / "mechtest/starter/claims.yml").read_text())["jobs"].values()
+    assert '--mech-baseline="$RELEASED" --mech-models="$CANDIDATE"' in gate["steps"][-2]["run"]
     assert publish["concurrency"] == {"group": "pages", "cancel-in-progress": False}
     assert claims["steps"][-1]["with"]["name"] == claims["outputs"]["artifact"] == "pages-${{ github.run_attempt }}"
     assert publish["steps"][0]["with"]["artifact_name"] == "${{ needs.claims.outputs.artifact }}"

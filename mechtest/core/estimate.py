@@ -54,6 +54,8 @@ class Estimate:
     templates: Mapping[str, Estimate] = field(default_factory=dict, kw_only=True)
     #: The units' values that this was made from, as a `stats.units.Sample`.
     sample: Any = field(default=None, kw_only=True)
+    #: Of a rank test: such a sample of its records' influences, which pairs it with the same test on another model.
+    influences: Any = field(default=None, kw_only=True)
     #: Sentences that go wherever this estimate is judged.
     remarks: tuple[str, ...] = field(default=(), kw_only=True)
     #: The model that it was measured on.

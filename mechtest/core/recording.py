@@ -5,6 +5,7 @@ Outside pytest there is no recording: the defaults apply and nothing is kept.
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import json
 import sys
@@ -14,12 +15,16 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from mechtest.core.errors import MechtestWarning
 from mechtest.core.estimate import Origin
 from mechtest.core.looks import Basis, Looks
 from mechtest.core.shown import Attachment
+
+T = TypeVar("T")
+#: What a claim chose: its kind, what tells it from others of that kind, its fixture, and how many like it came before.
+Choice = tuple[str, Hashable, str, int]
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,8 @@ class Terms:
     draw: int = 0
     #: In a confirmation, the hashes of the units that earlier runs of the claim have used.
     seen: frozenset[str] = frozenset()
+    #: In a run with a baseline: from a choice and this model's own answer to it, the answer that the claim gets.
+    gate: Callable[[Choice, Any], Any] | None = None
 
 
 @dataclass
@@ -85,6 +92,11 @@ class Recording:
     accuracy: float | None = None
     examples: int | None = None
     counterexample: str | None = None
+    #: In a run with a baseline: this model's own answer to each choice, and the sweeps that were used, by their names.
+    choices: dict[Choice, Any] = field(default_factory=dict)
+    sweeps: dict[Hashable, Any] = field(default_factory=dict)
+    #: The name of the shared fixture that this is the recording of.
+    fixture: str = ""
 
     def anew(self) -> Recording:
         """On the same terms, with nothing recorded."""
@@ -107,6 +119,8 @@ class Recording:
         self.materials |= other.materials
         self.grouped |= other.grouped
         self.held |= other.held
+        self.choices |= other.choices
+        self.sweeps |= other.sweeps
         self.setup |= {key: self.setup.get(key, set()) | values for key, values in other.setup.items()}
         self.tokens = self.tokens or other.tokens
         self.accuracy = self.accuracy if other.accuracy is None else other.accuracy
@@ -145,6 +159,16 @@ def growing() -> Iterator[Growing]:
         yield samples[-1]
     finally:
         samples.pop()
+
+
+def chosen(kind: str, about: Hashable, own: T) -> T:
+    """What a claim gets for something that it chose on a model: `own`, or beside a baseline the baseline's choice."""
+    record = current()
+    if record.terms.gate is None:
+        return own
+    turn = sum(choice[:3] == (kind, about, record.fixture) for choice in record.choices)
+    record.choices[choice := (kind, about, record.fixture, turn)] = copy.copy(own)
+    return record.terms.gate(choice, own)
 
 
 def note(text: str) -> None:

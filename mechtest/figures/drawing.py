@@ -98,7 +98,7 @@ def _label_ticks(axes: Axes, labels: list[Any], most: int = 24) -> None:
 
 def _heatmap(figure: Figure, data: Attachment) -> None:
     axes, values = figure.subplots(), np.array(data["values"], dtype=float)
-    reach = np.nanmax(np.abs(values)) or 1
+    reach = data.get("reach") or np.nanmax(np.abs(values)) or 1
     image = axes.imshow(values, cmap="RdBu", vmin=-reach, vmax=reach, aspect="auto", origin="lower")
     figure.colorbar(image)
     for flat in np.argsort(-np.abs(values), axis=None, kind="stable")[:4]:

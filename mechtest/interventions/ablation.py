@@ -113,6 +113,7 @@ def ablation_sweep(
     if screen is not None:
         points = [(layer, component) for layer in range(experiment.shape.layers)]
         guesses = -ablator.slopes("clean", ablator.source, at, points, partial(by_unit, units))
+        guesses = experiment.shape.with_gaps(guesses, component)
         chosen = [chosen[index] for index in strongest(guesses, screen)]
     values[tuple(np.transpose(chosen))] = (lost := losses(chosen)) @ experiment.units.weights
     effects = Effects(dict(zip(chosen, lost, strict=True)).get, experiment.later(lambda index: losses([index])[0]))

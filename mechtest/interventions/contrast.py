@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mechtest.core import Estimate, MechtestError, Name, NotApplicable, check_choice
 from mechtest.measurements.metrics import MetricLike, Scoring
-from mechtest.measurements.sweep import Effects, Index, Sweep
+from mechtest.measurements.sweep import Effects, Index, Sweep, summed_by_unit
 from mechtest.model.model import Model
 from mechtest.prompts import Pairs
 from mechtest.runtime.experiments.changes import Change, FromEnd
@@ -73,6 +73,7 @@ class Contrast(Scoring):
         """The heads or neurons that look strongest, and the guesses for all."""
         units = self.experiment.shape.units(component)
         guesses = self.guesses([(layer, component) for layer in range(layers)], partial(by_unit, units))
+        guesses = self.experiment.shape.with_gaps(guesses, component)
         return [Site(index // units, component, index % units) for index in strongest(guesses, count)], guesses
 
     def sweep(
@@ -100,8 +101,8 @@ class Contrast(Scoring):
 def strongest(guesses: Array, count: int) -> list[int]:
     if count < 1:
         raise MechtestError(f"screen= takes a count of 1 or more; got {count}.")
-    return np.argsort(-np.abs(guesses), axis=None, kind="stable")[:count].tolist()
+    return np.argsort(-np.abs(guesses), axis=None, kind="stable")[: min(count, np.isfinite(guesses).sum())].tolist()
 
 
 def by_unit(units: int, _: Point, current: Tensor, other: Tensor, gradient: Tensor) -> Tensor:
-    return ((other - current) * gradient).sum(dim=1).unflatten(-1, (units, -1)).sum(dim=-1)
+    return summed_by_unit(((other - current) * gradient).sum(dim=1), units)

@@ -96,10 +96,10 @@ def fit_direction(
             "Lower the rank, or use more prompts or another method."
         )
     toward = rows[classes == classes.max()].mean(axis=0) - rows[classes == classes.min()].mean(axis=0)
-    direction = Direction(inside, vectors * np.where(vectors @ toward < 0, -1, 1)[:, None])
+    direction = Direction.spanning(inside, vectors * np.where(vectors @ toward < 0, -1, 1)[:, None])
     direction.scale = float((rows @ vectors[0]).std() if unlabelled else abs(toward @ vectors[0]))
     direction.chosen = Selection("", inside.component, frozenset(), links(prompts))
-    return direction
+    return recording.chosen("direction", str(direction), direction)
 
 
 def carry_direction(direction: Direction | ArrayLike, source: Any, target: Any, site: str) -> Direction:
@@ -117,11 +117,11 @@ def carry_direction(direction: Direction | ArrayLike, source: Any, target: Any, 
     )
     if vectors.shape[1:] != before.shape[1:]:
         raise MechtestError(f"The direction has shape {vectors.shape}, but the source's width is {before.shape[1]}.")
-    carried = Direction(site, vectors @ np.atleast_2d(linear_map(before, after).coef_).T)
+    carried = Direction.spanning(site, vectors @ np.atleast_2d(linear_map(before, after).coef_).T)
     carried.scale *= direction.scale / float(np.linalg.norm(vectors[0])) if isinstance(direction, Direction) else 1
     earlier = direction.chosen.prompts if isinstance(direction, Direction) and direction.chosen else frozenset()
     carried.chosen = Selection("", carried.component, frozenset(), earlier | hashed_links(units.links))
-    return carried
+    return recording.chosen("direction", str(carried), carried)
 
 
 def _leading(rows: Array) -> Array:

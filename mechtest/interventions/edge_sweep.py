@@ -110,7 +110,7 @@ class EdgeSweep:
         """Faithfulness against size, on held-out pairs, with the two areas of the MIB benchmark."""
         contrast = EdgeContrast(self._model(), pairs, self._metric)
         spend_if_selected_on(self._name, self.top(1), pairs)
-        values = self._values.copy()
+        values = recording.chosen("ranking", "edges", self._values).copy()
         if rng := stream("sites", "curve"):
             values[self._graph.exists] = moved(values[self._graph.exists], rng)
 
@@ -174,7 +174,7 @@ class EdgeSweep:
         return [(s, r) for s, r in links[np.argsort(costs[self._graph.exists], kind="stable")[:k]].tolist()]
 
     def _chosen(self, links: list[Link], prune: bool) -> list[Edge]:
-        links = self._graph.pruned(links) if prune else links
+        links = recording.chosen("sites", "edges", self._graph.pruned(links) if prune else links)
         if links and (rng := stream("sites", sorted(hashed_links(self._pairs.units.links)))):
             links = list(self._graph.random_like(links, rng))
         edges = [self._graph.edge(link, float(self._values[link])) for link in links]

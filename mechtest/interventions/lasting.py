@@ -60,7 +60,8 @@ def project_out(model: Model, direction: Direction) -> Model:
     # An earlier edit may write to a layer's input, and removing one direction may bring back a part of another.
     sites += [Site(*edit.site.point) for edit in model.edits if edit.site.component == "resid_pre" and edit.site.layer]
     removed = (*model.removed, direction)
-    copies = [Direction(site, np.vstack([removal.vectors for removal in removed])) for site in dict.fromkeys(sites)]
+    vectors = np.vstack([removal.vectors for removal in removed])
+    copies = [Direction.spanning(site, vectors) for site in dict.fromkeys(sites)]
     for copy in copies:
         copy.chosen = direction.chosen
     edits = [Standing(copy, torch.zeros(()), "all", slice(None)) for copy in copies]

@@ -60,7 +60,7 @@ def beats_random(
     for site in (site for site in chosen if isinstance(site, Direction)):
         if site.rank == (width := site.vectors.shape[1]):
             raise MechtestError(f"There is nothing to compare {site} with: it needs a rank below {width}.")
-        rivals = [(*rival, Direction(site.site, rng.standard_normal((site.rank, width)))) for rival in rivals]
+        rivals = [(*rival, Direction.spanning(site.site, rng.standard_normal((site.rank, width)))) for rival in rivals]
     effects, gap = contrast.effects([contrast.patch(patched) for patched in (chosen, *rivals)])
     chosen_share, *others = contrast.shares(effects, gap, contrast.noun)
     nouns = {_noun(site) for site in chosen}
@@ -76,7 +76,7 @@ def _alike(model: Model, contrast: Contrast, site: Site) -> list[Site]:
         return [site.taking([index]) for index in np.flatnonzero(np.asarray(activations).any(axis=(0, 1))).tolist()]
     if site.unit is None:
         return [Site(layer, site.component) for layer in range(shape.layers)]
-    return [Site(site.layer, site.component, unit) for unit in range(shape.units(site.component))]
+    return [Site(site.layer, site.component, unit) for unit in range(shape.units(site.component, site.layer))]
 
 
 def _noun(site: Site) -> str:

@@ -20,7 +20,7 @@ from mechtest.core import Name, check_choice
 from mechtest.measurements.dictionaries import Features
 from mechtest.measurements.metrics import Scoring, answer_and_foil
 from mechtest.measurements.parts import PartsSweep
-from mechtest.measurements.sweep import COMPONENTS, Effects, Sweep
+from mechtest.measurements.sweep import COMPONENTS, Effects, Sweep, summed_by_unit
 from mechtest.model.model import Model
 from mechtest.model.weights import logit_weights
 from mechtest.prompts import Pairs
@@ -73,7 +73,7 @@ def attribute(
             [[example.answers[0], example.foils[0]] for example in experiment.examples], axis=0, return_inverse=True
         )
         table = logit_weights(model, tokens)
-        values = table @ np.bincount(places, experiment.units.weights)
+        values = model.shape.with_gaps(table @ np.bincount(places, experiment.units.weights), component)
         exact = len(tokens) == 1
         effects = Effects(partial(_by_weights, table, places[:1] if exact else places))
         name, prompts = Name("attribution by weights"), None if exact else pairs
@@ -81,6 +81,7 @@ def attribute(
     if over == "neurons":
         # Too many to keep by pair: a neuron's own values are measured when it is asked for.
         values = experiment.read(partial(_shares, component, ()), decomposed=True, averaged=True)
+        values = model.shape.with_gaps(values, component)
         effects = Effects(
             later=experiment.later(lambda index: experiment.read(partial(_shares, component, index), decomposed=True))
         )
@@ -131,8 +132,8 @@ def _by_weights(table: np.ndarray, places: np.ndarray, index: tuple[int, ...]) -
 def _shares(component: str, index: tuple[int, ...], run: Run) -> Tensor:
     """[layer, unit, pair], or [layer, pair] for whole layers; or one entry of that."""
     parts, points = run.decomposed(answer_and_foil(run)), [(layer, component) for layer in range(run.shape.layers)]
-    by_column = torch.stack([(parts.activations[point] * parts.readings[point]).T for point in points])
-    by_unit = by_column.unflatten(1, (run.shape.units(component), -1)).sum(dim=2)
+    by_column = (parts.activations[point] * parts.readings[point] for point in points)
+    by_unit = torch.stack([summed_by_unit(columns, run.shape.units(component)).T for columns in by_column])
     return (by_unit if component in ("z", "post") else by_unit[:, 0])[index]
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from types import FrameType
 from typing import Any, TypeVar
@@ -23,6 +23,15 @@ from mechtest.stats.unseen import with_an_unseen_unit
 Prompts = TypeVar("Prompts")
 
 
+@dataclass
+class Stopping:
+    """Where a sample stopped: its units, and what divides alpha there. A `final` one allows no further look."""
+
+    count: int
+    looks: float = 1.0
+    final: bool = False
+
+
 def decide(test: Callable[[Prompts], Evidence], prompts: Prompts, *, start: int = 16) -> Evidence:
     """Evidence from as few of the prompts as it takes.
 
@@ -38,9 +47,14 @@ def decide(test: Callable[[Prompts], Evidence], prompts: Prompts, *, start: int 
     order, first = _shuffled(prompts.fresh() if isinstance(prompts, Records) else prompts)
     counts, witness, record = sizes(start, len(order)), current_witness(), recording.current()
     kept, history = (list(record.notes), list(record.attachments)), dict[int, Estimate]()
-    looks, faults = record.looks, record.faults
+    looks, faults, stopping = record.looks, record.faults, Stopping(len(order))
+    # Beside a baseline, the sample starts where the baseline's stopped.
+    given, choices = recording.chosen("stopping", len(order), (stopping,))[0], record.choices
     with recording.growing() as sample:
         for count, level in zip(counts, levels(counts, witness.alpha), strict=True):
+            if given is not stopping and count < given.count:
+                continue
+            stopping.count, stopping.looks, record.choices = count, witness.alpha / level, dict(choices)
             # What an earlier look said of its few prompts no longer holds.
             record.notes[:], record.attachments[:] = kept
             record.looks, record.faults = looks | Looks(), dict(faults)
@@ -48,13 +62,13 @@ def decide(test: Callable[[Prompts], Evidence], prompts: Prompts, *, start: int 
             try:
                 evidence = _look(test, first(np.concatenate(order[:count])), witness)
             except NotApplicable:
-                if count == counts[-1]:
+                if count == counts[-1] or given.final:
                     raise
                 continue
             evidence = evidence.map_comparisons(partial(_at_level, witness.alpha / level, count < counts[-1]))
             evidence = evidence.after_looking(partial(_tries, witness, len(order)))
             history[count] = evidence.estimate
-            if evidence.verdict is not Verdict.INCONCLUSIVE:
+            if evidence.verdict is not Verdict.INCONCLUSIVE or given.final:
                 break
     figure = curve(history, f"{evidence.estimate.name}, at each look")
     recording.keep(figure := figure | {"xlabel": "units", "threshold": list(evidence.threshold)})
@@ -124,7 +138,7 @@ def _look(test: Callable[[Any], Evidence], some: Any, witness: Witness) -> Evide
 
 def _account(evidence: Evidence, count: int, counts: list[int], level: float) -> str:
     looks = f"look {counts.index(count) + 1} of at most {len(counts)}"
-    if evidence.verdict is not Verdict.INCONCLUSIVE:
+    if evidence.verdict is not Verdict.INCONCLUSIVE or count < counts[-1]:
         return f"It took {count:,} of {counts[-1]:,} units, at {looks}. The interval allows for every look."
     needed = evidence.growth_needed * (1 + ndtri(POWER) / ndtri(1 - level / 2)) ** 2 * count
     if not needed < 1e6:

@@ -41,8 +41,8 @@ def loss(model: Model, prompts: Texts | Pairs, *, at: At = "all") -> Estimate:
 def kl_divergence(model: Model, other: Model, prompts: Texts | Pairs, *, at: At = "all") -> Estimate:
     """KL(model || other) between their next-token distributions after the positions `at`, in nats.
 
-    `other` is usually an edited copy of `model`. Any two models that share a tokenizer will do. It gives an `Estimate`
-    with the prompt as the unit.
+    `other` is usually an edited copy of `model`. Any two models that share a tokenizer will do, and if one has added
+    tokens, it is over those that they share. It gives an `Estimate` with the prompt as the unit.
     """
     return _between(model, other, prompts, at, divergences, "KL divergence")
 
@@ -105,21 +105,16 @@ def takes_targets(function: Callable[..., Tensor]) -> bool:
 
 
 def _between(
-    model: Model, other: Model, texts: Texts | Pairs, at: At, compare: Callable[[Tensor, Tensor], Tensor], noun: str
+    model: Model, other: Model, texts: Texts | Pairs, at: At, compare: Callable[..., Tensor], noun: str
 ) -> Estimate:
     experiment, beside = _experiment(model, texts), _experiment(other, texts)
-    if (
-        experiment.tokens is not beside.tokens
-        and experiment.tokens.tokenizer.get_vocab() != beside.tokens.tokenizer.get_vocab()
-    ):
-        raise MechtestError(
-            f"{model.name} and {other.name} have different tokenizers, so their predictions cannot be compared."
-        )
     if model.kind != other.kind:
         raise MechtestError(
             f"{model.name} is {model.kind} and {other.name} is {other.kind}, so they predict other tokens."
         )
-    values = along(experiment, partial(_reading, compare), at, targets=False, beside=beside)
+    _require_two_networks(model, other)
+    shared = None if experiment.tokens is beside.tokens else _shared_tokens(experiment, beside)
+    values = along(experiment, partial(_reading, partial(compare, shared=shared)), at, targets=False, beside=beside)
     first, second = (
         ("the model" if model.name == other.name else compared.name) + compared.edit_name for compared in (model, other)
     )
@@ -128,18 +123,51 @@ def _between(
     return mean(values, name=name, groups=experiment.units, limits=(0, 1) if compare is _agreements else None)
 
 
+def _shared_tokens(first: Experiment, second: Experiment) -> int | None:
+    """How many tokens two models share, if one has added some. Both must make the same tokens of every prompt."""
+    fewer, more = sorted((experiment.tokens.tokenizer.get_vocab() for experiment in (first, second)), key=len)
+    if not fewer.items() <= more.items():
+        raise MechtestError(
+            f"{first.model} and {second.model} have different tokenizers, so their predictions cannot be compared."
+        )
+    for one, other in zip(first.examples, second.examples, strict=True):
+        if one.clean != other.clean:
+            raise MechtestError(
+                f"{one.label} has other tokens in {second.model} than in {first.model}, by a chat template, a BOS or "
+                "an added token, so their positions do not match. Give both one template and one bos=, or compare "
+                "each model's own `loss` or `score`."
+            )
+    return None if len(fewer) == len(more) else len(fewer)
+
+
+def _require_two_networks(model: Model, other: Model) -> None:
+    """A model in memory follows its network, so one that was loaded before a change in place has changed with it."""
+    first, second = model.loaded, other.loaded
+    if not (model.spec.held and other.spec.held) or first is second or first.options != second.options:
+        return
+    changed = any(each.first_weights != each.setup["weights"] for each in (first, second))
+    if changed and first.setup["weights"] == second.setup["weights"]:
+        raise MechtestError(
+            f"{model.name} and {other.name} are one network, which was changed in place after the first was loaded. "
+            "Load the base from `copy.deepcopy(net)`, before you tune it or merge an adapter into it."
+        )
+
+
 def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
     return torch.nn.functional.cross_entropy(logits, targets, reduction="none")
 
 
-def divergences(logits: Tensor, others: Tensor) -> Tensor:
-    size = min(logits.shape[-1], others.shape[-1])  # The sizes of a family may pad one vocabulary differently.
+def divergences(logits: Tensor, others: Tensor, shared: int | None = None) -> Tensor:
+    # The sizes of a family may pad one vocabulary differently.
+    size = min(logits.shape[-1], others.shape[-1], shared or logits.shape[-1])
     first, other = (given[..., :size].log_softmax(dim=-1) for given in (logits, others.to(logits)))
     return (first.exp() * (first - other)).sum(dim=-1)
 
 
-def _agreements(logits: Tensor, others: Tensor) -> Tensor:
-    return (logits.argmax(dim=-1) == others.to(logits).argmax(dim=-1)).float()
+def _agreements(logits: Tensor, others: Tensor, shared: int | None) -> Tensor:
+    """An added token that comes first is one on which the two disagree."""
+    top = logits.argmax(dim=-1)
+    return ((top == others.to(logits).argmax(dim=-1)) & (top < (shared or logits.shape[-1]))).float()
 
 
 def _predicting(function: Callable[[Tensor, Tensor], Tensor], at: At, run: Run) -> Tensor:

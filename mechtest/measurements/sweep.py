@@ -8,6 +8,8 @@ from functools import partial
 from typing import Any, Literal
 
 import numpy as np
+from torch import Tensor
+from torch.nn.functional import pad
 
 from mechtest.core import Attachment, Estimate, MechtestError, Name, check_choice, recording
 from mechtest.figures import display
@@ -38,6 +40,11 @@ def ranking(values: Array, by: By) -> Array:
     """Costs, of which the lowest is the top."""
     check_choice("by=", by, ("value", "abs"))
     return -np.abs(values) if by == "abs" else -values
+
+
+def summed_by_unit(columns: Tensor, units: int) -> Tensor:
+    """[..., width] as [..., unit]. A layer with fewer neurons than `units` has zeros for the others."""
+    return pad(columns, (0, max(0, units - columns.shape[-1]))).unflatten(-1, (units, -1)).sum(dim=-1)
 
 
 @dataclass(frozen=True)
@@ -236,6 +243,8 @@ class Sweep:
 
     def _marked(self, role: str, indices: list[Index]) -> Attachment:
         """The figure, with the sites that were chosen on its prompts, or tested on them."""
+        if (record := recording.current()).terms.gate:
+            record.sweeps[str(self.name), self.prompts and links(self.prompts)] = self
         prompts = f"{len(self.prompts)} {self.prompts.noun.lower()}s" if self.prompts else "the weights"
         return self.figure | {"role": role, "on": prompts, "marks": [list(index[:2]) for index in indices[:MOST_MARKS]]}
 
@@ -280,10 +289,14 @@ class Sweep:
         site = Site(layer, self.component, rest.pop(0) if self.component in ("z", "post") else None)
         return (site, rest[0] - self.table.shape[-1]) if rest else site
 
+    def name_of(self, index: Index) -> str:
+        return self._names([index])
+
     def _names(self, indices: list[tuple[int, ...]]) -> str:
         return listed(map(self._key, indices))
 
     def _selected(self, indices: list[tuple[int, ...]]) -> list[Any]:
+        indices = list(recording.chosen("sites", (self.name.quantity, self.table.shape), indices))
         keys = [self._key(index) for index in indices]
         recording.keep(self._marked("discovery", indices))
         sites = [key if isinstance(key, Site) else key[0] for key in keys]

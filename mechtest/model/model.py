@@ -3,30 +3,25 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections.abc import Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from transformer_lens import TransformerBridge
 
 from mechtest.core import MechtestError, Name, Origin, recording
 from mechtest.model import looking, output, reading
 from mechtest.prompts import Pairs, Texts
 from mechtest.prompts.records import is_ids
 from mechtest.runtime.caching.identity import IN_USE, Fingerprint
-from mechtest.runtime.caching.measurements import DiskCache
 from mechtest.runtime.engine.edits import Standing
 from mechtest.runtime.engine.memory import free_memory
 from mechtest.runtime.experiments import Experiment
-from mechtest.runtime.kinds.toy import Native
 from mechtest.runtime.loading import loader
 from mechtest.runtime.loading.core import Core
-from mechtest.runtime.loading.registry import Registry, Spec
+from mechtest.runtime.loading.registry import Spec
 from mechtest.runtime.tokens.encoding import Tokens
 from mechtest.runtime.tokens.examples import Example
 from mechtest.sites import Direction, links, spend_if_selected_on
@@ -44,7 +39,7 @@ class _Weights:
         self.copied = spec.held and Fingerprint.of(spec.held[0])
         self.core: Core | None = loader.load(spec, options)
         self.spec, self.setup, self.shape = self.core.spec, self.core.setup, self.core.engine.shape
-        self.kind = self.core.engine.kind.name
+        self.kind, self.first_weights = self.core.engine.kind.name, self.setup["weights"]
 
 
 class Model:
@@ -107,6 +102,16 @@ class Model:
         return Origin(self.family, self.spec.parameters)
 
     @property
+    def sizes(self) -> dict[str, object]:
+        """Two models have the same addresses if these agree."""
+        sizes = {name: getattr(self.shape, name) for name in ("layers", "heads", "width")}
+        return sizes | {"head width": self.shape.head_width, "neurons": self.shape.widths or self.shape.neurons}
+
+    @cached_property
+    def vocabulary(self) -> dict[str, int]:
+        return self.encoding.tokenizer.get_vocab()
+
+    @property
     def device(self) -> torch.device:
         """Where its embeddings are. Under `split`, later layers are on other GPUs."""
         return self.core.engine.device
@@ -121,6 +126,11 @@ class Model:
             )
         self.core.identity.lent = self.core.identity.tokenizer_lent = True
         return self.core.engine.bridge
+
+    @property
+    def net(self) -> Any:
+        """The torch module: your own if the model was built or is in memory, and else the one that the bridge wraps."""
+        return self.spec.held[0] if self.spec.held and not self.edits else self.bridge.original_model
 
     @property
     def tokenizer(self) -> Any:
@@ -267,44 +277,3 @@ def one_prompt(model: Model, text: Any, *, asked: bool = False, kind: type[_Prom
 
 def _stacked(_: Example, layers: list[Array] | None, heads: Array) -> list[Array]:
     return [*(layers or []), heads.copy()]
-
-
-def load_model(
-    spec: str | os.PathLike[str] | torch.nn.Module,
-    *,
-    tokenizer: Any = None,
-    name: str | None = None,
-    family: str | None = None,
-    device: str = "auto",
-    dtype: str = "float32",
-    batch_mb: float | None = None,
-    cache: str | os.PathLike[str] | None = None,
-) -> Model:
-    """Load a hub name, `name@revision`, a folder, an adapter's folder, or a short name from the registry.
-
-    A model in memory, from transformers or from TransformerLens's `boot_native`, takes the `name` and `family` that its
-    findings go under. Without its `tokenizer`, its prompts are token ids.
-    It is left as it was: each measurement runs on a copy of its weights as they are then.
-
-    `device="split"` spreads the model over all GPUs. `batch_mb` is the memory budget of one batch. `cache` is
-    a folder in which to keep up to 2 GB of measurements.
-    """
-    if not isinstance(spec, str | os.PathLike):
-        if isinstance(spec, TransformerBridge):
-            spec, tokenizer = Native(spec), tokenizer or spec.tokenizer
-        if not (
-            isinstance(spec, torch.nn.Module) and hasattr(spec, "config") and (tokenizer is None or callable(tokenizer))
-        ):
-            raise MechtestError(
-                f"load_model takes a name, a folder, or a model from transformers or TransformerLens; got a "
-                f"{type(spec).__name__} and tokenizer={tokenizer!r:.40}."
-            )
-        held = Spec(name or f"{spec.config.model_type} in memory", family, held=(spec, tokenizer))  # type: ignore[union-attr]
-        return Model(held, loader.Options(device, dtype, batch_mb))
-    if (tokenizer, name, family) != (None, None, None):
-        raise MechtestError("tokenizer=, name= and family= are for a model in memory. List others in pyproject.toml.")
-    specs = Registry().expand([spec if isinstance(spec, str) else os.path.abspath(spec)])
-    if len(specs) != 1:
-        raise MechtestError(f"{spec!r} stands for {[spec.name for spec in specs]}. Load one model at a time.")
-    disk = None if cache is None else DiskCache(Path(cache), 2000 * 2**20)
-    return Model(specs[0], loader.Options(device, dtype, batch_mb, cache=disk))

@@ -72,7 +72,7 @@ def _side_by_side(sites: Sequence[Site], run: Run) -> Tensor:
         elif isinstance(first, Subspace) or not rest:
             parts += [run[member] for member in members]
         else:
-            every = range(run.shape.point_width(first.component))
+            every = range(run.shape.point_width(first.point))
             columns = [column for member in members for column in every[run.shape.columns(member)]]
             parts.append(run[Site(*first.point)][..., columns])
     return torch.cat([part.float().cpu() for part in parts], dim=-1)

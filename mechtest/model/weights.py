@@ -80,7 +80,8 @@ def logit_weights(model: Model, tokens: Array) -> Array:
     """[layer, neuron, row]: each neuron's output weights along logit `tokens[row, 0]` less logit `tokens[row, 1]`."""
     engine = model.core.engine
     directions = -_unembedding(engine, torch.as_tensor(tokens)).diff(dim=1)[:, 0]
-    return _array(torch.stack([block.mlp.W_out.to(directions) @ directions.T for block in engine.blocks])).astype(float)
+    by_layer = [block.mlp.W_out.to(directions) @ directions.T for block in engine.blocks]
+    return _array(torch.nn.utils.rnn.pad_sequence(by_layer, batch_first=True)).astype(float)
 
 
 def _array(tensor: Tensor) -> Array:

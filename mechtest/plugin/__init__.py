@@ -34,11 +34,24 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "mech_in_scope: a claim on a model that its paper studied")
     config.addinivalue_line("markers", "mech_sealed: a claim that has been registered")
     from mechtest.fixtures import tasks
-    from mechtest.plugin import finishing, isolation, matrix, outcomes, registration, reruns, slot, spanning, witnessing
+    from mechtest.plugin import (
+        finishing,
+        gating,
+        isolation,
+        matrix,
+        outcomes,
+        registration,
+        reruns,
+        slot,
+        spanning,
+        witnessing,
+    )
     from mechtest.plugin.ledger import LEDGER, Ledger
     from mechtest.plugin.tally import Tally
 
-    for feature in (matrix, reruns, slot, witnessing, registration, isolation, spanning, outcomes, finishing, tasks):
+    # A later plugin's wrappers lie outside an earlier one's, and a shared fixture's recording begins in `isolation`.
+    features = matrix, reruns, slot, witnessing, registration, gating, isolation, spanning, outcomes, finishing, tasks
+    for feature in features:
         config.pluginmanager.register(feature)
     config.stash[LEDGER] = ledger = Ledger(config)
     confirming.append(ledger.settings.confirm)

@@ -74,8 +74,8 @@ class Assertions(Witness):
         return None
 
     def unasserted(self) -> str | None:
-        used = {leaf for evidence in self.asserted for leaf in _comparisons(evidence)}
-        left = (evidence for evidence in self.compared if not used.issuperset(_comparisons(evidence)))
+        used = {leaf for evidence in self.asserted for leaf in comparisons(evidence)}
+        left = (evidence for evidence in self.compared if not used.issuperset(comparisons(evidence)))
         return next(
             (f"This comparison was never asserted: {evidence!r}. {rewording.INSTEAD}" for evidence in left), None
         )
@@ -86,8 +86,8 @@ def is_users(frame: FrameType) -> bool:
     return module.startswith("mechtest.hypotheses") or not module.startswith(("mechtest.", "_pytest.", "hypothesis."))
 
 
-def _comparisons(evidence: Evidence) -> list[Evidence]:
-    return [leaf for origin in evidence.origins for leaf in _comparisons(origin)] or [evidence]
+def comparisons(evidence: Evidence) -> list[Evidence]:
+    return [leaf for origin in evidence.origins for leaf in comparisons(origin)] or [evidence]
 
 
 active: list[Assertions] = []

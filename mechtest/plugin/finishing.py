@@ -47,9 +47,7 @@ def _finish(ledger: Ledger, partial: bool) -> bool:
         name: claim for name, claim in claims.items() if name not in ledger.claims
     }
     drifts = {name: claim.drift for name, claim in claims.items()}
-    changed = {
-        cell.key: findings.compare(cell, ledger.findings.cells.get(cell.key), drifts[cell.claim]) for cell in cells
-    }
+    changed = {cell.key: ledger.change_of(cell, drifts[cell.claim]) for cell in cells}
     stale = [] if partial else missing.stale_findings(ledger)
     changes: list[Departure] = [change for _, change in sorted(changed.items()) if change]
     changes += [findings.stale(ledger.findings.cells[key]) for key in stale]
@@ -80,6 +78,8 @@ def _finish(ledger: Ledger, partial: bool) -> bool:
     ):
         first = cells[0]
         problems.append(f"No cell was tested, which fails under --mech-strict. {first.title}: {first.reason}")
+    if ledger.baseline and claims and not (partial or any(cell.baseline for cell in cells)):
+        problems.append(f"No selected claim could be tested on {ledger.baseline.name}, so nothing was gated.")
     if settings.strict and skipped:
         problems.append("Recorded findings that are no longer tested fail under --mech-strict.")
     if settings.strict and partial and not ledger.shards:
@@ -105,7 +105,7 @@ def _finish(ledger: Ledger, partial: bool) -> bool:
         ledger.messages.append(
             f"Recorded the findings in {_shown(ledger, settings.findings)}: {counts or 'no change'}."
         )
-        ledger.results.changes = amended
+        ledger.results.changes, ledger.results.updates = amended, changes
     if settings.report:
         from mechtest.report.files import write_reports
 
@@ -123,7 +123,8 @@ def _shard_problems(ledger: Ledger, changed: dict[Key, Departure | None]) -> lis
     failing += [
         cell for cell in ledger.measurements.values() if findings.fails(cell, None, strict=strict, update=update)
     ]
-    problems = [f"Fails in its shard: {cell.title} is {cell.verdict}. {cell.reason}".strip() for cell in failing]
+    states = ((cell, cell.baseline.status if cell.baseline else cell.verdict) for cell in failing)
+    problems = [f"Fails in its shard: {cell.title} is {state}. {cell.reason}".strip() for cell, state in states]
     problems += [
         f"Fails in its shard: {cell.title} did not fail with {key}."
         for cell in ledger.cells.values()
@@ -150,23 +151,23 @@ def _shown(ledger: Ledger, path: Path) -> Path:
 
 def _closing(ledger: Ledger, results: Results) -> list[str]:
     broken = results.partial or any(cell.verdict is Verdict.ERROR for cell in results.cells)
-    same = bool(ledger.findings.cells) and not (results.changes or broken or ledger.settings.update)
-    page = "" if ledger.settings.report else ", and --mech-report DIR writes a page to read"
-    following = f"Next: -v shows every cell{page}."
-    return ["No recorded finding has changed.", following] if same else [following]
+    same = bool(ledger.findings.cells) and not (results.changes or broken or ledger.settings.update or ledger.baseline)
+    steps = [] if ledger.config.get_verbosity() > 0 else ["-v shows every cell"]
+    steps += [] if ledger.settings.report else ["--mech-report DIR writes a page to read"]
+    return ["No recorded finding has changed."] * same + [f"Next: {', and '.join(steps)}."] * bool(steps)
 
 
 def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
     ledger = config.stash[LEDGER]
     if ledger.messages or (ledger.results and (ledger.results.claims or ledger.results.changes)):
-        from mechtest.core import printable
         from mechtest.report.terminal import render
+        from mechtest.report.words import wrapped
 
         terminalreporter.section("mechtest")
+        width = ledger.config.get_terminal_writer().fullwidth
         if ledger.results:
-            width = ledger.config.get_terminal_writer().fullwidth
             verbose, closing = config.get_verbosity() > 0, _closing(ledger, ledger.results)
             text = render(ledger.results, width, colour=terminalreporter.hasmarkup, verbose=verbose, closing=closing)
             terminalreporter.write(text)
         for message in ledger.messages:
-            terminalreporter.write_line(printable(message))
+            terminalreporter.write_line(wrapped(message, width))

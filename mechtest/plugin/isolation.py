@@ -22,6 +22,7 @@ from mechtest.core import recording
 from mechtest.core.recording import Recording
 from mechtest.core.witness import witnessed
 from mechtest.plugin import assertions
+from mechtest.plugin.gating import Given
 from mechtest.plugin.ledger import LEDGER
 from mechtest.plugin.marker import CASE
 from mechtest.plugin.slot import SLOT
@@ -51,9 +52,10 @@ class _Shared:
         return {control.removeprefix("maybe ") for control in self.record.controls}
 
     def is_private(self, *, confirming: bool) -> bool:
-        """Whether it holds one run's wrong version, or what it drew for one claim's confirmation."""
+        """Whether it holds one run's wrong version, a baseline's choices, or what it drew for one confirmation."""
         drew = self.record.made_prompts or bool(self.record.units or self.states)
-        return self.record.terms.control in self.controls or (confirming and drew)
+        given = bool(self.record.choices) and isinstance(self.record.terms.gate, Given)
+        return self.record.terms.control in self.controls or given or (confirming and drew)
 
 
 class Isolation:
@@ -160,7 +162,7 @@ def pytest_fixture_setup(fixturedef: pytest.FixtureDef[Any], request: Any) -> Ge
         return (yield)
     settings, name, outer = ledger.settings, fixturedef.argname, _states()
     shared = _Shared(fixturedef, request, recording.current().anew())
-    shared.record.alpha = settings.alpha
+    shared.record.alpha, shared.record.fixture = settings.alpha, name
     shared.record.seed = shared.record.seed if settings.confirm else settings.seed
     recording.active.append(shared.record)
     try:
@@ -233,5 +235,8 @@ def _put_back(config: pytest.Config, *, uses_model: bool) -> None:
             )
         )
     finally:
-        if model is not None and changed:
+        if slot and model is not None and changed:
             model.restore()
+            if model.changes() is not None:  # Only its own function can make it again.
+                model.release()
+                slot.model = None

@@ -19,7 +19,8 @@ from mechtest.plugin.marker import CASE, Case, Role
 from mechtest.plugin.sealing import seal_of
 from mechtest.plugin.settings import Settings, usage_errors
 from mechtest.results import controls, storage
-from mechtest.results.cells import NO_MODEL, TESTED, Cell, Claim, Key, Rerun, Results
+from mechtest.results.cells import NO_MODEL, TESTED, Cell, Claim, Departure, Key, Rerun, Results
+from mechtest.results.findings import compare
 from mechtest.results.findings_file import Findings, parse_findings
 from mechtest.results.merging import merge
 from mechtest.results.seals import Seal
@@ -56,6 +57,8 @@ class Ledger:
             self.shards = self._read_shards()
             # Resolved now, so that a misspelt model is one error and not one for each file.
             self.matrix: list[Spec] = self.registry.expand(self.settings.models) if self.settings.models else []
+            self.baseline = self._baseline()
+            self.matrix = list(dict.fromkeys([*filter(None, [self.baseline]), *self.matrix]))
         if self.shards:
             cells = (*self.shards.cells, *self.shards.measurements)
             ran = {cell.model: cell for cell in cells if cell.models is None and cell.model != NO_MODEL}
@@ -104,6 +107,21 @@ class Ledger:
                 "without. `mechtest report` then joins the two stages' reports."
             )
         return shards
+
+    def _baseline(self) -> Spec | None:
+        if not (name := self.settings.baseline):
+            return None
+        if len(named := self.registry.expand([name])) != 1:
+            raise MechtestError(f"--mech-baseline takes one model, but {name!r} stands for {len(named)}. Name one.")
+        if set(self.matrix) <= set(named) and not self.shards:
+            raise MechtestError(f"There is no model to gate against {name}. Name one with --mech-models.")
+        return named[0]
+
+    def change_of(self, cell: Cell, drift: float | None) -> Departure | None:
+        """How a cell differs from its finding. A gate needs none to be recorded, and its gated cells have none."""
+        change = None if cell.baseline else compare(cell, self.findings.cells.get(cell.key), drift)
+        gating = self.baseline or (self.shards and any(other.baseline for other in self.shards.cells))
+        return None if change and change.kind == "new" and gating and not self.settings.update else change
 
     def collected(self, item: pytest.Function, case: Case, claim: Claim) -> None:
         test = item.nodeid.partition("[")[0]
@@ -176,6 +194,9 @@ class Ledger:
             self.measurements[cell.key] = cell
         elif case.role in (Role.CELL, Role.ACROSS):
             self.cells[cell.key] = self.main_cells[case.blank.key] = cell
+        elif main and case.role is Role.OWN_CHOICE:
+            if main.baseline and cell.baseline:
+                main.baseline.own_choice, main.baseline.mechanism = run, cell.baseline.mechanism
         elif main and case.role is Role.CONTROL:
             controls.add_run(main, case.variant.control, run)
         elif main and main.verdict in TESTED:

@@ -16,6 +16,8 @@ from mechtest.results.sources import Source
 from mechtest.runtime.loading.registry import Spec
 
 LARGEST_GRID = 256
+# `model` and `setting` depend on these. Parametrising the short names would take over other projects' fixtures.
+TARGET, VARIANT = "mechtest_target", "mechtest_variant"
 
 
 @dataclass(frozen=True)
@@ -143,6 +145,8 @@ class Role(StrEnum):
     CELL = "cell"
     ALTERNATIVE = "alternative"
     CONTROL = "control"
+    #: Beside a baseline, a cell that runs again on its model's own choice of sites.
+    OWN_CHOICE = "own choice"
     #: One model's contribution to a claim that spans models.
     MEASURE = "measure"
     #: The verdict of such a claim.
@@ -157,6 +161,8 @@ class Target:
     role: Role
     specs: tuple[Spec, ...] = ()
     family: str | None = None
+    #: The baseline that its one model is gated against.
+    baseline: Spec | None = None
 
 
 @dataclass(frozen=True)
@@ -166,9 +172,12 @@ class Variant:
     setting: dict[str, Any] = field(default_factory=dict)
     control: str = ""
     draw: int = 0
+    own_choice: bool = False
 
     @property
     def label(self) -> str:
+        if self.own_choice:
+            return "its own choice of sites"
         if self.draw:
             return f"random {self.control} {self.draw}"
         return f"must fail {self.control}" if self.control and self.setting else setting_label(self.setting)
@@ -190,6 +199,8 @@ class Case:
 
     @property
     def role(self) -> Role:
+        if self.variant.own_choice:
+            return Role.OWN_CHOICE
         return Role.CONTROL if self.variant.control else Role.ALTERNATIVE if self.variant.setting else self.target.role
 
     @property

@@ -12,9 +12,9 @@ from typing import Any
 import pytest
 
 from mechtest.core import MechtestError, Verdict
-from mechtest.plugin import reruns
+from mechtest.plugin import gating, reruns
 from mechtest.plugin.ledger import LEDGER, Ledger
-from mechtest.plugin.marker import CASE, Case, Declared, Role, Target, Variant
+from mechtest.plugin.marker import CASE, TARGET, VARIANT, Case, Declared, Role, Target, Variant
 from mechtest.plugin.packages import owner_of
 from mechtest.plugin.settings import OPTIONS, usage_errors
 from mechtest.results.cells import ALL_FAMILIES, NO_MODEL, Cell, Claim
@@ -22,8 +22,8 @@ from mechtest.results.sources import Source
 from mechtest.results.universality import in_scope
 from mechtest.runtime.loading.registry import Spec
 
-# `model` depends on this. Parametrising the short name would take over other projects' fixtures.
-TARGET = "mechtest_target"
+#: These run just after their cell.
+FOLLOWING = (Role.CONTROL, Role.OWN_CHOICE)
 
 
 @pytest.fixture(scope="session")
@@ -75,14 +75,19 @@ def _targets(metafunc: pytest.Metafunc, declared: Declared) -> list[Target]:
     ledger = metafunc.config.stash[LEDGER]
     named = None if declared.models is None else ledger.registry.expand(declared.models)
     specs = ledger.matrix or named or ledger.registry.expand(["default"])
+    gated = ledger.baseline and (named is None or _is_among(ledger.baseline, named))
     if named is None:
         # A planted model knows one task. A set brings it only to claims on that task; naming it brings it to all.
         tasks = set() if declared.across else set(metafunc.fixturenames)
         specs = [
             spec for spec in specs if not spec.planted or tasks & {*spec.tasks} or spec.name in ledger.settings.models
         ]
-    else:
-        specs = [spec for spec in specs if any(listed.name in (spec.name, spec.hub_name) for listed in named)]
+    elif not gated:
+        specs = [spec for spec in specs if _is_among(spec, named)]
+    if gated and ledger.baseline and not declared.across:
+        twin = Target(Role.CONTROL, (replace(ledger.baseline, untrained=True),))
+        others = [Target(Role.CELL, (spec,), baseline=ledger.baseline) for spec in specs if spec != ledger.baseline]
+        return [Target(Role.CELL, (ledger.baseline,)), *[twin] * ledger.settings.controls, *others]
     if declared.across and ledger.shards:
         # A model that the shards brought for other claims is not missing from this one.
         claim = _claim_id(metafunc.definition, declared, ledger)
@@ -99,6 +104,10 @@ def _targets(metafunc: pytest.Metafunc, declared: Declared) -> list[Target]:
         groups.setdefault(_family(spec) if declared.by_family else ALL_FAMILIES, []).append(spec)
     verdicts = [Target(Role.ACROSS, tuple(members), family) for family, members in groups.items()]
     return [Target(Role.MEASURE, (spec,)) for spec in specs] + verdicts
+
+
+def _is_among(spec: Spec, named: list[Spec]) -> bool:
+    return any(listed.name in (spec.name, spec.hub_name) for listed in named)
 
 
 def _family(spec: Spec) -> str:
@@ -123,6 +132,7 @@ def _id(target: Target) -> str:
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> Generator[None]:
     ledger = config.stash[LEDGER]
+    items += gating.companions(items, config)
     with usage_errors():
         for item in items:
             if isinstance(item, pytest.Function) and (declared := _declared(item, item.fixturenames)):
@@ -139,7 +149,10 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     first_seen: dict[str, int] = {}
     for name in (*(spec.name for spec in ledger.matrix), *(case.blank.model for case in ledger.cases.values())):
         first_seen.setdefault(name, len(first_seen))
+    every = list(items)
     yield
+    if ledger.baseline:
+        items[:] = gating.selected(items, every, ledger)
     turns = {item: turn for turn, item in enumerate(items)}
     cases = {item: item.stash[CASE] for item in items if CASE in item.stash}
     mains = {case.blank.key: turns[item] for item, case in cases.items() if case.role in (Role.CELL, Role.ACROSS)}
@@ -149,7 +162,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     def place(item: pytest.Item) -> tuple[int, ...]:
         if (case := cases.get(item)) is None:
             return 0, False, turns[item]
-        turn = case.role is Role.ALTERNATIVE, mains.get(case.blank.key, turns[item]), case.role is Role.CONTROL
+        turn = case.role is Role.ALTERNATIVE, mains.get(case.blank.key, turns[item]), case.role in FOLLOWING
         if case.spec is None:
             return 2 if case.target.role is Role.ACROSS else 0, *turn
         return 1, first_seen[case.spec.name], case.spec.untrained, *turn
@@ -192,7 +205,7 @@ def _claim_id(item: pytest.Function, declared: Declared, ledger: Ledger) -> str:
 def _case(item: pytest.Function, declared: Declared, ledger: Ledger) -> Case:
     callspec = getattr(item, "callspec", None)
     given = dict(callspec.params) if callspec else {}
-    target, variant = given.pop(TARGET, Target(Role.CELL)), given.pop(reruns.VARIANT, Variant())
+    target, variant = given.pop(TARGET, Target(Role.CELL)), given.pop(VARIANT, Variant())
     variant = replace(variant, control="untrained") if target.role is Role.CONTROL and not variant.label else variant
     params = {name: _plain(value, name, item) for name, value in given.items()}
     cell = Cell(
@@ -210,6 +223,7 @@ def _case(item: pytest.Function, declared: Declared, ledger: Ledger) -> Case:
         cell.parameters = spec.parameters
     # The test of a claim that spans models is named without parameters, so that its measurements run too.
     words = [item.nodeid.partition("[")[0] if declared.across else item.nodeid]
+    words += ["--mech-baseline", target.baseline.name] if target.baseline else []
     words += ["--mech-models", ",".join(spec.name for spec in target.specs)] if target.specs else []
     for name in ("dtype", "seed", "alpha"):
         if getattr(ledger.settings, name) != OPTIONS[name][1]:

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import re
 from collections.abc import Generator
 from contextlib import nullcontext
 from functools import partial
@@ -12,7 +11,8 @@ import pytest
 
 from mechtest.core import Evidence, MechtestError, Verdict, printable, recording
 from mechtest.core.recording import Recording, Terms
-from mechtest.plugin import registration, reruns
+from mechtest.plugin import gating, registration, reruns
+from mechtest.plugin.explaining import explain
 from mechtest.plugin.isolation import ISOLATION
 from mechtest.plugin.ledger import LEDGER, Ledger
 from mechtest.plugin.marker import CASE, Case, Role
@@ -20,11 +20,12 @@ from mechtest.plugin.slot import SLOT
 from mechtest.plugin.spanning import describe_span
 from mechtest.plugin.verdicts import described, judge
 from mechtest.plugin.withholding import cited, withhold, without_paths
-from mechtest.results.cells import TESTED, Cell, Departure
-from mechtest.results.findings import compare, fails
+from mechtest.results.cells import TESTED, Cell
+from mechtest.results.findings import fails
 
 MOST_PROMPTS = 200
 MOST_ATTACHMENTS = 12
+RERUNS = (Role.CONTROL, Role.ALTERNATIVE, Role.OWN_CHOICE)
 
 _LETTERS = {Verdict.REFUTED: "r", Verdict.INCONCLUSIVE: "?", Verdict.NOT_APPLICABLE: "-", Verdict.UNAVAILABLE: "u"}
 
@@ -38,7 +39,7 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object
     if "seed" in case.variant.setting:
         # In a confirmation, another seed must not be one that was explored.
         seed = case.variant.setting["seed"] + (seed + 1 if case.blank.seal else 0)
-    terms = Terms(case.variant.control, case.variant.draw, registration.seen_by(case, ledger))
+    terms = Terms(case.variant.control, case.variant.draw, registration.seen_by(case, ledger), gating.gate(item))
     on_terminal = getattr(item.config.pluginmanager.get_plugin("terminalreporter"), "isatty", False)
     recording.active.append(
         Recording(ledger.settings.alpha, seed, partial(_say, item.config), bool(on_terminal), terms)
@@ -70,6 +71,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     if case.role is Role.NOT_RUN:
         pytest.skip(f"not run: the matrix has none of its models; add {ledger.claims[case.blank.claim].not_run}")
     reruns.skip_unless_due(case, ledger)
+    gating.skip_unless_due(item)
     if ledger.settings.confirm:
         registration.require_seal(case, ledger)
 
@@ -89,6 +91,9 @@ def pytest_runtest_makereport(
         ]
     if case is None or case.role is Role.NOT_RUN or call.when == "teardown" or (call.when == "setup" and not error):
         return report
+    if gating.NOT_DUE in item.stash:
+        vars(report)["mechtest_status"] = [str(Role.OWN_CHOICE), "", ""]
+        return report
     assert isinstance(item, pytest.Function)
     ledger, record = item.config.stash[LEDGER], recording.current()
     if error and SLOT in item.config.stash:
@@ -98,14 +103,18 @@ def pytest_runtest_makereport(
     if fault := reruns.unread(item, finished=cell.verdict is Verdict.SUPPORTED):
         cell.verdict, cell.reason = Verdict.ERROR, fault
     reruns.check_applied(cell, case)
+    if ledger.baseline and case.spec:
+        from mechtest.plugin.beside import set_beside
+
+        set_beside(cell, item)
     attachments = _describe(cell, case, item.config, record, evidence)
     registration.add_units(cell, item, ledger, evidence)
-    if cell.verdict is Verdict.SUPPORTED and not case.variant.label and not case.variant.control:
+    if cell.verdict is Verdict.SUPPORTED and not (case.variant.label or case.variant.control or cell.baseline):
         cell.wrong_versions = {key: [] for key in reruns.applicable(cell, case, ledger)}
 
     change = None
     if case.role in (Role.CELL, Role.ACROSS):
-        change = compare(cell, ledger.findings.cells.get(cell.key), case.declared.drift)
+        change = ledger.change_of(cell, case.declared.drift)
         failed = fails(cell, change, strict=ledger.settings.strict, update=ledger.settings.update)
         item.user_properties += _properties(cell)
         report.user_properties = list(item.user_properties)
@@ -115,13 +124,14 @@ def pytest_runtest_makereport(
         # An automatic control never fails a run. A declared run does if it is broken, or must fail and has not.
         wrong = (Verdict.ERROR, Verdict.SUPPORTED) if case.role is Role.CONTROL else (Verdict.ERROR,)
         failed = bool(case.variant.setting) and cell.verdict in wrong
-    _set_outcome(report, item, case, cell, failed, _explain(cell, case, change, ledger, error), error)
+    _set_outcome(report, item, case, cell, failed, explain(cell, case, change, ledger, error), error)
 
     withhold(cell, item.config.rootpath)
     # One JSON string: a numpy scalar on a report would break xdist, which then exits 0.
     payload = {"cell": cell, "attachments": attachments}
     vars(report)["mechtest"] = json.dumps(payload, default=vars)
-    vars(report)["mechtest_status"] = [str(case.role), str(cell.verdict), change.kind if change and failed else ""]
+    status = cell.baseline.status if cell.baseline else change.kind if change and failed else ""
+    vars(report)["mechtest_status"] = [str(case.role), str(cell.verdict), status]
     return report
 
 
@@ -146,7 +156,7 @@ def _describe(
         describe_span(cell, case, ledger)
     cell.accuracy, cell.tokens, cell.notes = record.accuracy, [] if record.materials else record.tokens, record.notes
     cell.examples, cell.counterexample = record.examples, record.counterexample
-    if case.role in (Role.CONTROL, Role.ALTERNATIVE):
+    if case.role in RERUNS:
         return {}
     kept = [cited(attachment, sorted(record.materials)) for attachment in record.attachments]
     if case.role is not Role.MEASURE:
@@ -191,53 +201,10 @@ def _rounded(data: Any) -> Any:
 
 def _properties(cell: Cell) -> list[tuple[str, object]]:
     properties: dict[str, object] = {"claim": cell.claim, "model": cell.model, "verdict": str(cell.verdict)}
-    properties["stage"] = cell.stage
+    properties |= {"stage": cell.stage, "status": cell.baseline and cell.baseline.status}
     if cell.headline:
         properties |= {key: getattr(cell.headline, key) for key in ("value", "low", "high", "p_value", "n")}
     return [(f"mech_{key}", value) for key, value in properties.items() if value is not None]
-
-
-def _explain(cell: Cell, case: Case, change: Departure | None, ledger: Ledger, error: BaseException | None) -> str:
-    from mechtest.report.words import miss, p_text, word
-
-    heading = change.kind if change and change.kind != "new" else word(cell.verdict)
-    lines = [f"{heading.upper()} on {cell.model}: {case.declared.statement}"]
-    lines += [f"  with {cell.setting}"] if cell.params else []
-    lines += ["  stage: confirmed"] if cell.seal and cell.verdict in TESTED else []
-    for judged in cell.evidence:
-        lines += [
-            f"  {judged.name} = {judged.interval}",
-            f"    claimed {judged.claimed}: {judged.verdict}"
-            + ("" if judged.p_value is None else f", p {p_text(judged.p_value, equals=True)}")
-            + (f"; {miss(judged)}" if miss(judged) else ""),
-        ]
-    lines += [f"  {line}" for line in cell.reason.splitlines()]
-    if cell.verdict is Verdict.REFUTED and not cell.statistics:
-        lines += [f"  {line}" for line in str(error).split("\n +")[0][:500].splitlines()]
-    if cell.counterexample:
-        lines += [f"  smallest counterexample of {cell.examples} tried: {cell.counterexample}"]
-    lines += [f"  note: {note}" for note in cell.notes]
-    lines += [f"  missing {model}: {reason}" for model, reason in cell.missing.items()]
-    if case.role is Role.CONTROL and cell.verdict is Verdict.SUPPORTED:
-        lines += [
-            f"It must fail with {case.variant.control}, and does not. Restate it so that it can tell the two apart."
-        ]
-    elif change and change.kind == "new":
-        lines += [
-            f"No finding is recorded for this cell in {ledger.settings.findings.name}. Record it with --mech-update."
-        ]
-    elif change and change.kind == "untested":
-        lines += [f"The finding is {change}", "Let the claim run again, or remove the claim and update the findings."]
-    elif change:
-        lines += [f"The finding has {change}", "If that is right, record it with --mech-update."]
-    return "\n".join(map(printable, [*lines, f"Rerun: {_rerun(cell, case)}"]))
-
-
-def _rerun(cell: Cell, case: Case) -> str:
-    """A control runs only after its cell, so its test is named without parameters."""
-    if case.role is not Role.CONTROL:
-        return cell.command
-    return re.sub(r"\[.*\](?='( --mech-|$))", "", cell.command) + " --mech-controls"
 
 
 def _set_outcome(
@@ -258,7 +225,9 @@ def _set_outcome(
             report.longrepr.addsection("claim", text)  # type: ignore[union-attr]
         else:
             report.longrepr = text
-    elif cell.verdict is Verdict.SUPPORTED or (case.role in (Role.CONTROL, Role.ALTERNATIVE) and report.when == "call"):
+    elif cell.baseline and case.role is Role.CELL and cell.baseline.status != "kept":
+        report.outcome, report.longrepr, report.wasxfail = "skipped", text, "unclear beside its baseline"
+    elif cell.verdict is Verdict.SUPPORTED or cell.baseline or (case.role in RERUNS and report.when == "call"):
         report.outcome, report.longrepr = "passed", None
     elif cell.verdict in TESTED:
         report.outcome, report.longrepr = "skipped", text
@@ -276,9 +245,11 @@ def pytest_report_teststatus(report: pytest.TestReport) -> tuple[str, str, str] 
     word = verdict.replace("_", " ").upper()
     # Failures keep the standard category, or the FAILURES section vanishes.
     if report.failed:
-        return "failed", "F", change.upper() if change not in ("", "new") else "FAILED"
-    if role in (Role.CONTROL, Role.ALTERNATIVE):
+        return ("failed", "F", change.upper() if change not in ("", "new") and verdict != Verdict.ERROR else "FAILED")
+    if role in RERUNS:
         return ("", "", "not due") if report.skipped else (f"{role}s", ",", f"{role}: {verdict}")
+    if change:
+        return ("passed", ".", "KEPT") if report.passed else ("xfailed", "?", "UNCLEAR")
     if report.passed:
         return ("measured", ",", "MEASURED") if role == Role.MEASURE else ("passed", ".", word)
     return "xfailed" if hasattr(report, "wasxfail") else "skipped", _LETTERS[Verdict(verdict)], word

@@ -8,12 +8,9 @@ import pytest
 
 from mechtest.core import MechtestError, Verdict, recording
 from mechtest.plugin.ledger import LEDGER, Ledger
-from mechtest.plugin.marker import CASE, Case, Declared, Role, Variant, setting_label
+from mechtest.plugin.marker import CASE, VARIANT, Case, Declared, Role, Variant, setting_label
 from mechtest.results.cells import TESTED, Cell
 from mechtest.results.controls import DRAWS, RANDOM
-
-# `setting` depends on this. Parametrising the short name would take over other projects' fixtures.
-VARIANT = "mechtest_variant"
 
 
 def _reading(method: str, *, whole: bool) -> Any:
@@ -72,6 +69,8 @@ def parametrize(metafunc: pytest.Metafunc, declared: Declared) -> None:
     ]
     if metafunc.config.stash[LEDGER].settings.controls:
         others += [pytest.param(variant, id=variant.label) for variant in _wrong_versions(declared)]
+    if metafunc.config.stash[LEDGER].baseline and "model" in metafunc.fixturenames:
+        others.append(pytest.param(own := Variant(own_choice=True), id=own.label))
     if others:
         metafunc.fixturenames += [VARIANT] * (VARIANT not in metafunc.fixturenames)
         metafunc.parametrize(VARIANT, [pytest.param(Variant(), id=pytest.HIDDEN_PARAM), *others], indirect=True)

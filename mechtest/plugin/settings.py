@@ -16,11 +16,12 @@ from mechtest.results.cells import Stage
 #: name: (metavar, or None for a switch; default; help)
 OPTIONS: dict[str, tuple[str | None, Any, str]] = {
     "models": ("A,B", "", "models, sets, folders or globs to run claims on"),
+    "baseline": ("MODEL", "", "gate the other models against this one, on its prompts, sites and directions"),
     "device": ("DEVICE", "auto", "auto, cpu, cuda, cuda:N, or split to spread a model over all GPUs"),
     "dtype": ("DTYPE", "float32", "float32, bfloat16 or float16"),
     "seed": ("N", 0, "seed of generated prompts and random draws"),
     "alpha": ("P", 0.05, "intervals cover 1 - alpha"),
-    "strict": (None, False, "fail on cells that are unavailable, new, redefined, untested, stale or amended"),
+    "strict": (None, False, "fail on cells that are unavailable, new, redefined, untested, stale, amended or unclear"),
     "report": ("DIR", "", "write results.json and the reports here"),
     "findings": ("FILE", "findings.json", "the recorded findings"),
     "update": (None, False, "merge this run into the recorded findings"),
@@ -74,6 +75,13 @@ class Settings:
         self.register, self.confirm = bool(self._get("register")), bool(self._get("confirm"))
         if self.register and self.confirm:
             raise MechtestError("A seal is dated by its commit. Run --mech-register, commit, and then --mech-confirm.")
+        self.baseline = str(self._get("baseline")).strip()
+        if not self.baseline and config.getoption("mech_baseline") is not None:
+            raise MechtestError("--mech-baseline is empty. Name the model to compare with, or leave it out.")
+        if self.baseline and self.confirm:
+            raise MechtestError(
+                "A gate runs on the baseline's prompts, so it confirms nothing. Run --mech-confirm on its own."
+            )
         self.stage: Stage = "confirmed" if self.confirm else "exploratory"
         self.findings, self.cache_dir = self._path("findings"), self._path("cache_dir")
         self.report = self._path("report") if self._get("report") else None

@@ -59,7 +59,7 @@ def model(mechtest_target: Target | None, pytestconfig: pytest.Config) -> Model:
 def _load(spec: Spec, config: pytest.Config) -> Model:
     import torch
 
-    from mechtest.model.model import Model
+    from mechtest.model.loading import model_of
     from mechtest.runtime.caching.measurements import DiskCache
     from mechtest.runtime.loading.loader import Options
 
@@ -72,7 +72,7 @@ def _load(spec: Spec, config: pytest.Config) -> Model:
         if device in ("auto", "cuda") and torch.cuda.is_available():
             device = f"cuda:{worker['mechtest_seat'] % torch.cuda.device_count()}"
     cache = DiskCache(settings.cache_dir, int(settings.cache_mb * 2**20)) if settings.cache else None
-    return Model(spec, Options(device, settings.dtype, settings.batch_mb, settings.seed, cache))
+    return model_of(spec, Options(device, settings.dtype, settings.batch_mb, settings.seed, cache))
 
 
 def _release(config: pytest.Config) -> None:

@@ -1,12 +1,14 @@
 """A line for each model as it finishes."""
 
 from collections import Counter, defaultdict
+from typing import get_args
 
 import pytest
 
 from mechtest.core import Verdict
 from mechtest.plugin.ledger import Ledger
 from mechtest.plugin.marker import CASE
+from mechtest.results.cells import Status
 
 
 class Tally:
@@ -30,12 +32,11 @@ class Tally:
             return
         self.seconds[name] += report.duration
         self.waiting[name] -= {report.nodeid} if report.when == "teardown" else set()
-        counts = Counter(
-            cell.verdict for cell in self.ledger.cells.values() if cell.model == name and not self.waiting[name]
-        )
+        cells = (cell for cell in self.ledger.cells.values() if cell.model == name and not self.waiting[name])
+        counts = Counter(cell.baseline.status if cell.baseline else cell.verdict for cell in cells)
         if counts:
             from mechtest.core import printable
             from mechtest.report.words import word
 
-            verdicts = ", ".join(f"{counts[verdict]} {word(verdict)}" for verdict in Verdict if counts[verdict])
+            verdicts = ", ".join(f"{counts[key]} {word(key)}" for key in (*Verdict, *get_args(Status)) if counts[key])
             terminal.write(f"\n{printable(name)}: {verdicts} ({self.seconds[name]:.0f} s)\n", flush=True)

@@ -91,12 +91,16 @@ def pytest_testnodedown(node: Any) -> None:
     node.config.stash[SEATS].pop(node, None)
 
 
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    for item in items if config.stash[LEDGER].is_worker else ():
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_finish(session: pytest.Session) -> None:
+    """A gated model needs its baseline's run in the same process, so a gate deals out claims instead of models."""
+    config, claims = session.config, dict[str, int]()
+    ledger = config.stash[LEDGER]
+    for item in session.items if ledger.is_worker else ():
         if case := item.stash.get(CASE, None):
             config.option.loadgroup = True
-            item.add_marker(pytest.mark.xdist_group(GROUP + case.blank.model))
+            hand = claims.setdefault(case.blank.claim, len(claims)) % vars(config)["workerinput"]["workercount"]
+            item.add_marker(pytest.mark.xdist_group(f"{GROUP}{hand if ledger.baseline else case.blank.model}"))
 
 
 def pytest_handlecrashitem(crashitem: str, report: pytest.TestReport, sched: Any) -> None:

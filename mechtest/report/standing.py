@@ -6,11 +6,7 @@ from collections.abc import Iterable
 from mechtest.core import Verdict
 from mechtest.results.cells import TESTED, Cell
 
-FLAGS = {
-    "untrained": "also holds without training",
-    "sites": "also holds on random sites",
-    "labels": "also holds with shuffled labels",
-}
+WAYS = {"untrained": "without training", "sites": "on random sites", "labels": "with shuffled labels"}
 #: What else may become of a wrong version. None is one that never ran.
 FATES = {
     Verdict.REFUTED: "failed as it should",
@@ -24,8 +20,12 @@ STAGES = {
 }
 
 
+def way(key: str) -> str:
+    return WAYS.get(key, f"with {key}")
+
+
 def flag(key: str) -> str:
-    return FLAGS.get(key, f"also holds with {key}, where it must fail")
+    return f"also holds {way(key)}" + ", where it must fail" * (key not in WAYS)
 
 
 def flags(cells: Iterable[Cell]) -> str:
@@ -34,7 +34,7 @@ def flags(cells: Iterable[Cell]) -> str:
 
 def fates(cell: Cell) -> dict[str, str]:
     """Each wrong version of a supported cell, and what became of it. Older files know only of the twin."""
-    if cell.verdict is not Verdict.SUPPORTED:
+    if cell.verdict is not Verdict.SUPPORTED or cell.baseline:
         return {}
     keys = {**cell.wrong_versions, **cell.controls} or ["untrained"]
     return {

@@ -7,7 +7,7 @@ import re
 from collections import Counter
 
 from mechtest.core import Verdict, printable
-from mechtest.report import standing
+from mechtest.report import gate, standing
 from mechtest.report.layout import Matrix, Row
 from mechtest.report.papers import Answer, answers
 from mechtest.report.words import PARTIAL, SYMBOLS, brief, counted, measured, miss, robustness, terms, word
@@ -55,13 +55,22 @@ def markdown_table(headings: list[str], rows: list[list[str]]) -> str:
 
 def _changes(results: Results) -> str:
     """What a pull request's reader wants first, with verdicts that flipped before cells that are only new."""
-    changes = sorted(results.changes, key=lambda change: (change.kind != "flipped", change.kind == "new"))
-    counts = ", ".join(f"{count} {kind}" for kind, count in Counter(change.kind for change in changes).items())
-    listed = "\n".join(f"- {escaped(change)}" for change in changes)
-    if changes:
-        return f"# Changes: {counts}\n\n{listed}"
+    blocks = []
+    for heading, given in (("Changes", results.changes), ("Recorded with --mech-update", results.updates)):
+        changes = sorted(given, key=lambda change: (change.kind != "flipped", change.kind == "new"))
+        counts = ", ".join(f"{count} {kind}" for kind, count in Counter(change.kind for change in changes).items())
+        blocks += [f"# {heading}: {counts}", "\n".join(f"- {escaped(change)}" for change in changes)] * bool(changes)
+    if blocks:
+        return "\n\n".join(blocks)
     errors = sum(cell.verdict is Verdict.ERROR for cell in results.cells)
-    return f"**{counted(errors, 'cell')} had an error.**" if errors else "No cell differs from the recorded findings."
+    same = "" if any(cell.baseline for cell in results.cells) else "No cell differs from the recorded findings."
+    return f"**{counted(errors, 'cell')} had an error.**" if errors else same
+
+
+def _gate(found: gate.Gate) -> str:
+    table = markdown_table(list(gate.HEADINGS), [list(map(escaped, found.texts(line))) for line in found.lines])
+    listed = "\n".join(f"- {escaped(remark)}" for remark in found.remarks)
+    return "\n\n".join(filter(None, (f"# {escaped(found.heading)}", table, listed)))
 
 
 def _answer(paper: Answer) -> str:
@@ -106,7 +115,7 @@ def markdown(results: Results) -> str:
         "Not run": [f"{claim.statement}. Add {claim.not_run}" for claim in matrix.not_run],
     }
     papers = [_answer(answer) for answer in answers(matrix) if answer.claims[0].source]
-    blocks = [_changes(results), f"**{PARTIAL}**" if results.partial else ""]
+    blocks = [*map(_gate, gate.gates(results)), _changes(results), f"**{PARTIAL}**" if results.partial else ""]
     blocks += ["# Papers", "\n".join(papers)] if papers else []
     blocks += ["# Claims by models", f"{matrix.coverage} {standing.stages(results.cells)}"]
     blocks += ["\n".join(f"- **{count} {name.upper()}**: {OUTCOMES[name]}." for name, count in matrix.tally.items())]

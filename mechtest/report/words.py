@@ -1,14 +1,18 @@
 """The words and numbers for a cell, which every report shares."""
 
 import math
+import textwrap
 from collections import Counter
 from decimal import Decimal
 
-from mechtest.core import Verdict
+from mechtest.core import Verdict, printable
 from mechtest.core.published import Published
+from mechtest.core.shown import ends_text
 from mechtest.results.cells import THRESHOLDS, Cell, Claim, Judged
 from mechtest.results.universality import REPRODUCTIONS, SHOWN
 
+#: The narrowest terminal that is written for.
+NARROWEST = 40
 PARTIAL = "This run was interrupted, so the results are partial."
 SYMBOLS = dict(zip(Verdict, "✓✗?–∅!", strict=True))  # noqa: RUF001
 
@@ -33,6 +37,13 @@ def terms(claim: Claim) -> str:
 
 def word(verdict: str) -> str:
     return verdict.replace("_", " ")
+
+
+def wrapped(line: str, width: int) -> str:
+    """Text that cannot steer a terminal, with its later lines indented."""
+    text = printable(line)
+    indent = " " * (len(text) - len(text.lstrip()) + 2)
+    return textwrap.fill(text, max(width, NARROWEST), subsequent_indent=indent, break_on_hyphens=False)
 
 
 def plain(value: float, digits: int) -> str:
@@ -93,7 +104,7 @@ def measured(judged: Judged, *, interval: bool = True) -> str:
         )
         return next(apart, repr(value))
 
-    ends = " (exact)" if judged.exact else f" [{', '.join(map(shown, judged.ends))}]"
+    ends = " (exact)" if judged.exact else f" {ends_text(judged.value, judged.ends, shown, judged.threshold)}"
     return shown(judged.value) + ends * interval
 
 

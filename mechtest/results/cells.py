@@ -36,6 +36,7 @@ AUTOMATIC = ("untrained", "sites", "labels")
 #: A cell's claim, parameters as JSON, model and stage.
 Key = tuple[str, str, str, str]
 Stage = Literal["exploratory", "confirmed"]
+Status = Literal["lost", "changed", "unclear", "kept"]
 
 
 def natural_order(name: str) -> str:
@@ -150,6 +151,42 @@ class Rerun:
 
 
 @dataclass
+class Difference:
+    """An estimate on a model, less the same on its baseline. An end of the interval that is unbounded is None."""
+
+    name: str
+    before: float
+    after: float
+    value: float
+    low: float | None
+    high: float | None
+    n: int
+    margin: float
+    status: Status
+    paired: bool = True
+
+
+@dataclass
+class Baseline:
+    """How a cell stands beside the same claim on its baseline, whose prompts, sites and directions it was given."""
+
+    model: str
+    status: Status
+    differences: list[Difference] = field(default_factory=list)
+    #: The baseline's own.
+    verdict: Verdict = Verdict.SUPPORTED
+    #: What the differences do not say.
+    reason: str = ""
+    #: How the two models' shapes differ, if they do. Each then chose its own sites.
+    shapes: str = ""
+    #: Of a claim that is lost or changed: the sites of its sweeps that differ most, with their values before and after.
+    sites: list[tuple[str, float, float]] = field(default_factory=list)
+    #: Its run on the model's own choice of sites, and whether that shows the mechanism to be "moved" or "gone".
+    own_choice: Rerun | None = None
+    mechanism: str = ""
+
+
+@dataclass
 class Cell:
     """One claim, with one set of parameters, on one model or across several."""
 
@@ -202,6 +239,8 @@ class Cell:
     units_available: int | None = None
     #: The commit that it ran at, as in `Claim`. A merged report's cells may come from several.
     commit: str = ""
+    #: Under --mech-baseline. Such a cell is no finding of its own, and counts toward no outcome.
+    baseline: Baseline | None = None
 
     @property
     def key(self) -> Key:
@@ -311,3 +350,5 @@ class Results:
     attachments: dict[str, dict[str, Any]] = field(default_factory=dict)
     #: Tables of prompts by their hash: `columns`, the first `rows`, and the `count` of all.
     prompts: dict[str, dict[str, Any]] = field(default_factory=dict)
+    #: What --mech-update changed in the findings.
+    updates: list[Departure] = field(default_factory=list)

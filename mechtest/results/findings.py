@@ -104,6 +104,9 @@ def fragile(cell: Cell) -> bool:
 
 
 def fails(cell: Cell, change: Departure | None, *, strict: bool, update: bool) -> bool:
+    if cell.baseline:
+        failing = ("lost", "changed", "unclear") if strict else ("lost", "changed")
+        return cell.baseline.status in failing or cell.verdict in (Verdict.ERROR, Verdict.UNAVAILABLE)
     if not recordable(cell):
         return cell.verdict is Verdict.ERROR or (strict and (cell.verdict is Verdict.UNAVAILABLE or change is not None))
     if update or change is None:

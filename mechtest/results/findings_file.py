@@ -37,7 +37,7 @@ class Findings:
         """Merge a run in. A cell that has not changed keeps its numbers, so float noise never shows in a diff."""
         for key in self.cells.keys() & set(dropped):
             self._remove(key)
-        for cell in filter(recordable, cells):
+        for cell in (cell for cell in cells if recordable(cell) and not cell.baseline):
             # The seal of another package's claim may be in that package's own file.
             seal = self.seals.get(cell.claim)
             if cell.seal and seal and cell.seal != seal.id:

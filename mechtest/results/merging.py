@@ -33,6 +33,7 @@ def merge(paths: Sequence[Path]) -> Results:
         merged.attachments |= results.attachments
         merged.prompts |= results.prompts
         merged.changes += [change for change in results.changes if change not in merged.changes]
+        merged.updates += [change for change in results.updates if change not in merged.updates]
         for claim in results.claims:
             agree(f"The statement of {claim.id}", claim.statement, path)
             agree(f"The code of {claim.id}", claim.code, path)
@@ -46,6 +47,7 @@ def merge(paths: Sequence[Path]) -> Results:
                     agree(f"The {key} of {cell.model}", cell.setup[key], path)
                 if cell.seal:
                     agree(f"The seal of {cell.claim}", cell.seal, path)
+                agree(f"The baseline of {cell.title}", cell.baseline and cell.baseline.model, path)
                 old = into.setdefault(cell.key, cell)
                 if not recordable(old):
                     into[cell.key] = cell

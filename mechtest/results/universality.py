@@ -132,6 +132,7 @@ def conclude(results: Results) -> Results:
         claim = results.claims[place[cell.claim]]
         cell.in_scope, cell.excepted = in_scope(cell, claim.scope), in_scope(cell, claim.exceptions)
     grouped, unsound = cells_by_claim(results), {cell.claim for cell in results.cells if cell.should_have_failed}
+    grouped = {claim: [cell for cell in cells if not cell.baseline] for claim, cells in grouped.items()}
     for claim in results.claims:
         claim.universality, denominator = universality(grouped[claim.id])
         claim.outcome = outcome(grouped[claim.id])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -132,15 +133,18 @@ class Shape:
     #: The model's name on the hub, if it came from there.
     hub_name: str = ""
     origin: Origin | None = None
+    #: Each layer's neurons, if they are not equally many. `neurons` is then the most, and a sweep has NaN for the rest.
+    widths: tuple[int, ...] = ()
 
     def site(self, given: object) -> Site:
         """Parse an address and check it against the model's range."""
         site = parse(given)
         if not 0 <= site.layer < self.layers:
             raise MechtestError(f"There is no {site}: the model has layers 0 to {self.layers - 1}.")
-        noun, count = ("neurons", self.neurons) if site.component == "post" else ("heads", self.heads)
+        noun, count = "neurons" if site.component == "post" else "heads", self.units(site.component, site.layer)
         if site.unit is not None and site.unit >= count:
-            raise MechtestError(f"There is no {site}: each layer has {noun} 0 to {count - 1}.")
+            which = "that" if self.widths else "each"
+            raise MechtestError(f"There is no {site}: {which} layer has {noun} 0 to {count - 1}.")
         if site.component == "resid_mid" and self.parallel:
             raise MechtestError(
                 f"There is no {site}: this model's attention and MLP run in parallel, and both read "
@@ -164,11 +168,21 @@ class Shape:
                 "model, which norms after each block and has a head that is not linear. `patch_path` is exact there."
             )
 
-    def units(self, component: str) -> int:
-        return {"z": self.heads, "pattern": self.heads, "post": self.neurons}.get(component, 1)
+    def units(self, component: str, layer: int | None = None) -> int:
+        """In a layer, or in the layer that has the most."""
+        neurons = self.widths[layer] if self.widths and layer is not None else self.neurons
+        return {"z": self.heads, "pattern": self.heads, "post": neurons}.get(component, 1)
 
-    def point_width(self, component: str) -> int:
-        return {"z": self.heads * self.head_width, "post": self.neurons}.get(component, self.width)
+    def point_width(self, point: Point) -> int:
+        layer, component = point
+        return {"z": self.heads * self.head_width, "post": self.units("post", layer)}.get(component, self.width)
+
+    def with_gaps(self, table: Any, component: str) -> Any:
+        """A table [layer, unit], with NaN where a layer has no such neuron."""
+        table = table.copy()
+        for layer, width in enumerate(self.widths[: len(table)] if component == "post" else ()):
+            table[layer, width:] = math.nan
+        return table
 
     def width_of(self, site: Site) -> int:
         """How many numbers the site has at each position."""
@@ -176,7 +190,7 @@ class Shape:
             raise MechtestError(f"{site} has a row for each query and no fixed width. Read it with `model.attention`.")
         if isinstance(site, Subspace):
             return site.rank
-        return self.point_width(site.component) // (1 if site.unit is None else self.units(site.component))
+        return self.point_width(site.point) // (1 if site.unit is None else self.units(site.component, site.layer))
 
     def columns(self, site: Site) -> slice:
         """The part of its point's flattened activation that the site lies in."""

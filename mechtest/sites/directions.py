@@ -55,6 +55,14 @@ class Direction(Subspace):
         direction.chosen = Selection("", direction.component, frozenset(), recording.current().activations)
         return direction
 
+    def __init__(self, site: str, vectors: ArrayLike | Tensor) -> None:
+        vars(self).update(vars(recording.chosen("direction", str(self), self)))
+
+    @classmethod
+    def spanning(cls, site: str, vectors: ArrayLike) -> Direction:
+        """One that is no choice of a claim's, and so is never exchanged for a baseline's."""
+        return cls.__new__(cls, site, vectors)
+
     def __getnewargs__(self) -> tuple[Any, ...]:
         return self.site, self.vectors
 
@@ -65,7 +73,7 @@ class Direction(Subspace):
     def random(self, seed: int = 0) -> Direction:
         """A random direction with this one's site, rank and `scale`, as a control."""
         rng = np.random.default_rng([recording.current().seed, seed])
-        other = Direction(self.site, orthonormal(rng.standard_normal((self.rank, self.vectors.shape[1]))))
+        other = self.spanning(self.site, orthonormal(rng.standard_normal((self.rank, self.vectors.shape[1]))))
         other.scale, other.chosen = self.scale, None
         return other
 
@@ -85,7 +93,7 @@ class Direction(Subspace):
         try:
             with safetensors.safe_open(recording.reads(Path(path)), "numpy") as file:
                 metadata, vectors = file.metadata(), file.get_tensor("vectors")
-            direction, fitted = cls(metadata["site"], vectors), frozenset(json.loads(metadata["fitted_on"]))
+            direction, fitted = cls.spanning(metadata["site"], vectors), frozenset(json.loads(metadata["fitted_on"]))
             direction.scale = float(metadata.get("scale", direction.scale))
         except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
             raise MechtestError(
@@ -109,7 +117,7 @@ class Direction(Subspace):
 
     def joined(self, others: Sequence[Subspace]) -> Subspace:
         parts = [part for part in (self, *others) if isinstance(part, Direction)]
-        joined = Direction(self.site, np.vstack([part.vectors for part in parts]))
+        joined = self.spanning(self.site, np.vstack([part.vectors for part in parts]))
         fitted_on = frozenset[str]().union(*(part.chosen.prompts for part in parts if part.chosen))
         joined.chosen = Selection("", self.component, frozenset(), fitted_on)
         return joined

@@ -14,13 +14,15 @@ on:
 permissions:
   contents: read
 
+env:
+  MECHTEST_URL: ""
+
 jobs:
   claims:
     runs-on: ubuntu-latest
     outputs:
       artifact: pages-${{ github.run_attempt }}
     env:
-      MECHTEST_URL: ""
       HAS_TOKEN: ${{ secrets.HF_TOKEN != '' }}
     steps:
       - uses: actions/checkout@v7
@@ -61,6 +63,38 @@ jobs:
           path: report
           # A rerun may not upload a second artifact under the first one's name.
           name: pages-${{ github.run_attempt }}
+
+  gate:
+    # To gate a pull request's checkpoint against the released one, name both below, by hub names or folders.
+    if: github.event_name == 'pull_request'
+    runs-on: ubuntu-latest
+    env:
+      RELEASED: ""
+      CANDIDATE: ""
+    steps:
+      - uses: actions/checkout@v7
+        if: env.RELEASED != ''
+        with:
+          lfs: true
+      - uses: actions/setup-python@v7
+        if: env.RELEASED != ''
+        with:
+          python-version: "3.11"
+      - name: Install
+        if: env.RELEASED != ''
+        env:
+          FROM_VARIABLE: ${{ vars.MECHTEST_URL }}
+        run: |
+          pip install torch --index-url https://download.pytorch.org/whl/cpu
+          pip install peft "${MECHTEST_URL:-${FROM_VARIABLE:?Set MECHTEST_URL in this workflow}}"
+      - name: Gate the candidate against the released model
+        if: env.RELEASED != ''
+        env:
+          HF_TOKEN: ${{ secrets.HF_TOKEN }}
+        run: pytest --mech-strict --mech-baseline="$RELEASED" --mech-models="$CANDIDATE" --mech-report gate
+      - name: Summarise
+        if: ${{ !cancelled() && hashFiles('gate/summary.md') != '' }}
+        run: cat gate/summary.md >> "$GITHUB_STEP_SUMMARY"
 
   publish:
     if: github.event_name == 'push'

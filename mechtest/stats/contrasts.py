@@ -38,7 +38,7 @@ def difference(a: Estimate, b: Estimate, *, may_overlap: bool = False) -> Estima
     if bottom_a is not None and bottom_b is not None and _one_gap(bottom_a, bottom_b):
         return units.estimate(partial(ratio_of, name), top_a - top_b, bottom_a)
     contrast = _linearised(top_a, bottom_a, units) - _linearised(top_b, bottom_b, units)
-    counted = _counts_successes(a) and _counts_successes(b)
+    counted = counts_successes(a) and counts_successes(b)
     # A spread of 0 gives no interval, but limits do.
     if counted or (constant(units.means(contrast)) and np.isfinite(limits).all()):
         estimator = partial(bounded_mean, name, (-1.0, 1.0) if counted else limits, inflation)
@@ -63,6 +63,26 @@ def quotient(a: Estimate, b: Estimate) -> Estimate:
     step = max(_reaches(a, b, ratio)) / abs(b.value)
     estimate = invert(partial(_ratio_p, a, b), ratio, _count(a, b), name, step=step if 0 < step < math.inf else 1.0)
     return replace(estimate, remarks=_remarks(a, b))
+
+
+def side_by_side(a: Estimate, b: Estimate) -> tuple[Units, Array, Array] | None:
+    """Two runs of one measurement as values by unit, whose means are the estimates. None if they cannot be paired.
+
+    Plain arrays of one length pair by their order, since the same code made both, unless that order is their own.
+    """
+    a, b = (replace(estimate, sample=estimate.sample or estimate.influences) for estimate in (a, b))
+    if not all(estimate.sample and estimate.sample.linear for estimate in (a, b)):
+        return None
+    if _same_units(a, b):
+        units, first, second = _paired(a, b, "a - b")
+        values = [_linearised(*parts, units) for parts in (first, second)]
+    elif a.links or b.links or a.n != b.n:
+        return None
+    else:
+        units, values = a.sample.units, [a.sample.linearised, b.sample.linearised]
+        if len(np.unique(values[0])) > 2 and all(abs(np.sign(np.diff(side)).sum()) == a.n - 1 for side in values):
+            return None
+    return Units.bare(len(units)), units.means(values[0]), units.means(values[1])
 
 
 def correlations(estimates: Sequence[Estimate]) -> Array:
@@ -118,9 +138,9 @@ def _hidden_correlation(a: Estimate, b: Estimate) -> float:
     return 0.0 if any(map(constant, values)) else float(np.corrcoef(values)[0, 1])
 
 
-def _counts_successes(estimate: Estimate) -> bool:
+def counts_successes(estimate: Estimate) -> bool:
     sample = estimate.sample
-    return sample.bottom is None and (sample.counted or bool(np.isin(sample.top, (0, 1)).all()))
+    return bool(sample) and sample.bottom is None and (sample.counted or bool(np.isin(sample.top, (0, 1)).all()))
 
 
 def _count(a: Estimate, b: Estimate) -> int:

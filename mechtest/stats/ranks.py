@@ -13,7 +13,7 @@ from scipy.special import ndtr, ndtri, stdtr
 from mechtest.core import Estimate, MechtestError, NotApplicable
 from mechtest.stats.by_record import units_of
 from mechtest.stats.intervals import Array, invert, sample, unmasked
-from mechtest.stats.units import Units
+from mechtest.stats.units import Sample, Units
 
 Labels = tuple[ArrayLike, ArrayLike]
 
@@ -40,8 +40,9 @@ def mann_whitney(
     """
     first, second = sample(x, "The first group"), sample(y, "The second group")
     values = np.concatenate([first, second])
-    if clusters is None:
-        clusters = _carried(x, y)
+    carried = _carried(x, y) if clusters is None else None
+    if carried:
+        clusters = carried.labels[: len(first)], carried.labels[len(first) :]
     in_x = np.arange(len(values)) < len(first)
     stratum = _codes(strata, "strata", in_x)
     members = [stratum == code for code in np.unique(stratum)]
@@ -87,17 +88,17 @@ def mann_whitney(
     figure = {"kind": "boxes", "title": name, "boxes": boxes, "classical_p": classical_p}
     estimate = invert(test, value, int(units), name, step=0.05, limits=(0.0, 1.0), figure=figure)
     remark = f"The classical Mann-Whitney test of {name}, which assumes one spread, has p = {classical_p:.3g}."
-    return replace(estimate, chance=0.5, remarks=(remark,))
+    influences = carried and Sample(carried, value + influence / carried.weights.clip(1e-300), None, 1.0, False)
+    return replace(estimate, chance=0.5, remarks=(remark,), influences=influences)
 
 
-def _carried(x: ArrayLike, y: ArrayLike) -> Labels | None:
+def _carried(x: ArrayLike, y: ArrayLike) -> Units | None:
     """The units of two samples that know theirs. A prompt that is in both is one."""
     first, second = units_of(x), units_of(y)
     if first is None or second is None:
         Units.of(None, np.concatenate([x, y]))  # It notices if their groups were lost.
         return None
-    labels = Units.joined([first, second]).labels
-    return labels[: len(first.labels)], labels[len(first.labels) :]
+    return Units.joined([first, second])
 
 
 def _p_value(classical: Callable[[float], float], value: float, sizes: Array, variances: Array, theta: float) -> float:

@@ -44,9 +44,8 @@ class Fingerprint:
     @classmethod
     def of(cls, net: Any, bridge: Any = None) -> Fingerprint:
         modules = _modules(net, bridge)
-        configs = [
-            settings and settings.to_dict() for settings in (net.config, getattr(net, "generation_config", None))
-        ]
+        given = (getattr(net, name, None) for name in ("config", "generation_config"))
+        configs = [settings.to_dict() if hasattr(settings, "to_dict") else None for settings in given]  # type: ignore[union-attr]
         flags = [getattr(bridge.cfg, flag, None) for flag in _FLAGS] if bridge else []
         structure = [_plain(configs), flags, *([_name(type(module)), _plain(_settings(module))] for module in modules)]
         objects = [
@@ -189,6 +188,9 @@ def checksum(tensors: Iterable[Tensor]) -> str:
     """Of every value, on whichever device. Version counters would miss an edit through `.data`."""
     total = hashlib.sha256()
     for tensor in tensors:
+        if flatten := getattr(tensor, "__tensor_flatten__", None):  # A quantized tensor is made of plain ones.
+            total.update(checksum(getattr(tensor, part) for part in flatten()[0]).encode())
+            continue
         total.update(f"{tensor.dtype}cpu{tensor.requires_grad}".encode())
         dense = tensor.detach() if tensor.ndim != 2 or tensor.is_contiguous() else tensor.detach().T
         data = dense.reshape(-1).view(torch.uint8)

@@ -158,6 +158,6 @@ def writes(
         elif len(members) == 1 and first.component != "pattern":
             yield Edit(target, value[..., shape.columns(first)], where, shape.columns(first))
         else:
-            units = torch.zeros(shape.units(first.component), dtype=torch.bool)
+            units = torch.zeros(shape.units(first.component, first.layer), dtype=torch.bool)
             units[[site.unit for site in members]] = True
             yield Edit(target, value, where & units)

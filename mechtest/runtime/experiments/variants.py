@@ -50,7 +50,7 @@ class Variants:
         in_step = source not in SIDES or self.batch.in_step(change.at)
         if (key := (source, target, None if in_step else repr(change.at))) not in self._values:
             if source == "zero":
-                width = target.rank if isinstance(target, Subspace) else shape.point_width(target[1])
+                width = target.rank if isinstance(target, Subspace) else shape.point_width(target)
                 keys = shape.heads * max(self.batch.lengths(self.side))
                 row = torch.zeros(1, 1, keys if point_of(target)[1] == "pattern" else width)
             elif source in SIDES:

@@ -71,9 +71,7 @@ class Workload:
     def numbers(self, points: Iterable[Point]) -> int:
         """How many numbers a run keeps for each token and layer."""
         shape, longest = self.engine.shape, max(len(example.clean) for example in self.examples)
-        widths = (
-            shape.heads * longest if component == "pattern" else shape.point_width(component) for _, component in points
-        )
+        widths = (shape.heads * longest if point[1] == "pattern" else shape.point_width(point) for point in points)
         return sum(widths) // shape.layers
 
     def batches(

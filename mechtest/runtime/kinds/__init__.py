@@ -40,16 +40,16 @@ def kind_of(name: str, config: Any, net: Any = None) -> Kind:
         cause = "a classifier"
     elif architecture == MODEL_MAPPING_NAMES.get(config.model_type) and (net is not None or kind.post_norm):
         cause = "a bare network with no head that predicts tokens"
-    elif getattr(config, "quantization_config", None):
+    elif (method := config.to_dict().get("quantization_config")) and method.get("quant_method") != "torchao":
         raise MechtestError(
-            f"{name} is quantized, so its weights cannot be read or patched exactly. Use the checkpoint that it was "
-            "made from, with --mech-dtype bfloat16 if memory is short."
+            f"{name} is quantized in a way whose weights cannot be read or patched exactly. Use the checkpoint that it "
+            "was made from, with --mech-dtype bfloat16 if memory is short, or torchao's weight-only quantization."
         )
     else:
         return kind
     raise MechtestError(
         f"{name} is {cause} ({architecture or config.model_type}). mechtest measures causal and masked language "
-        "models, such as GPT-2 and BERT. If it was tuned from one of those, use that."
+        "models, such as GPT-2 and BERT. Any other can be a column through `build =` in pyproject.toml."
     )
 
 

@@ -54,12 +54,13 @@ class Causal:
         if absent := sorted({*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}):
             raise MechtestError(
                 f"The checkpoint of {name} lacks {len(absent)} tensors of the shape that its config gives, such "
-                f"as {absent[0]}. They would be random. Save the whole model again."
+                f"as {absent[0]}. They would be random. Save the whole model again: after `prune.remove` if it was "
+                "pruned, and with a config that counts its layers and their widths."
             )
         return model
 
-    def copy(self, net: Any, device: str, dtype: torch.dtype) -> Any:
-        copied = copy.deepcopy(net, {id(hook): hook for hook in users_hooks(net)})
+    def copy(self, net: Any, device: str, dtype: torch.dtype, plain: Mapping[int, Any]) -> Any:
+        copied = copy.deepcopy(net, {id(hook): hook for hook in users_hooks(net)} | dict(plain))
         copied.set_attn_implementation("eager")
         # Buffers, such as the rotary frequencies, keep any precision that they have.
         for tensor in (

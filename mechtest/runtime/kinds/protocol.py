@@ -31,7 +31,8 @@ class Kind(Protocol):
     def read(self, name: str, folder: Path, config: Any, device: str, dtype: torch.dtype, seed: int | None) -> Any:
         """The network in a folder. With a seed, its weights are drawn afresh."""
 
-    def copy(self, net: Any, device: str, dtype: torch.dtype) -> Any: ...
+    def copy(self, net: Any, device: str, dtype: torch.dtype, plain: Mapping[int, Any]) -> Any:
+        """With `plain` in the place of some modules, by their ids."""
 
     def bridge(self, name: str, net: Any, tokenizer: Any) -> Any: ...
 

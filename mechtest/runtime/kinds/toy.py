@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +81,7 @@ class Toy(Causal):
             return _built(config.settings | {"seed": seed, "init_weights": True}, None, device, dtype)
         return _built(config.settings, load_file(folder / "model.safetensors"), device, dtype)
 
-    def copy(self, net: Any, device: str, dtype: torch.dtype) -> Any:
+    def copy(self, net: Any, device: str, dtype: torch.dtype, plain: Mapping[int, Any]) -> Any:
         if hooked := [name for name, point in net.bridge.hook_dict.items() if point.fwd_hooks]:
             raise MechtestError(
                 f"This toy has a hook on {hooked[0]}, which its copy would lack. Call `reset_hooks()`, and make the "

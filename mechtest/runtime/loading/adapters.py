@@ -73,21 +73,36 @@ def merged(spec: Spec, net: Any, dtype: torch.dtype) -> Any:
     """A plain model that computes what `net` does with its adapters as they are switched."""
     if not hasattr(net, "peft_config"):
         return net
-    if not hasattr(net, "merge_and_unload") or net.active_peft_config.is_prompt_learning:
-        raise MechtestError(f"The adapter of {spec.name} cannot be merged into the weights. Use LoRA, in a PeftModel.")
+    if any(config.is_prompt_learning for config in net.peft_config.values()):
+        raise MechtestError(f"The adapter of {spec.name} is a prompt, and cannot be merged into the weights. Use LoRA.")
     expected = own_logits(net)
     if any(getattr(module, "disable_adapters", None) is True for module in net.modules()):
-        return net.unload()
+        return _unloaded(net, merge=False)
     _untie(net)
     if dtype != torch.float32:
         _require_no_rounding_away(spec, net, dtype)
-    plain = net.merge_and_unload()
+    plain = _unloaded(net, merge=True)
     if not agree(own_logits(plain), expected, dtype):
         raise MechtestError(
             f"Merged into its weights, the adapter of {spec.name} does not give the logits that peft gives with it "
             "unmerged. Only an adapter that is a change of weights can be measured."
         )
     return plain
+
+
+def _unloaded(net: Any, *, merge: bool) -> Any:
+    """transformers' `add_adapter` puts peft's layers into the model itself, which then has no way to unload them."""
+    if hasattr(net, "merge_and_unload"):
+        return net.merge_and_unload() if merge else net.unload()
+    for name, layer in reversed(list(net.named_modules())):
+        if unload := getattr(type(layer), "unload_and_optionally_merge_module", None):
+            net.set_submodule(name, unload(layer, merge=merge, safe_merge=False, adapter_names=None))
+        elif hasattr(type(layer), "get_base_layer"):
+            if merge:
+                layer.merge()
+            net.set_submodule(name, layer.get_base_layer())
+    del net.peft_config
+    return net
 
 
 @torch.no_grad()

@@ -217,5 +217,6 @@ def saved(engine: Engine) -> Array:
 def restore(engine: Engine, kept: Array) -> None:
     flags, shape, faults = json.loads(str(kept))
     vars(engine).update(zip(_FOUND, flags, strict=True))
-    engine.shape = replace(engine.shape, **shape | {"model": engine.shape.model, "hub_name": engine.shape.hub_name})
+    shape |= {"model": engine.shape.model, "hub_name": engine.shape.hub_name, "widths": tuple(shape["widths"])}
+    engine.shape = replace(engine.shape, **shape)
     engine.hooks.faults = {(layer, component): why for layer, component, why in faults}

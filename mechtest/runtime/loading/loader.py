@@ -4,7 +4,7 @@ import copy
 import json
 import re
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from mechtest.runtime.engine.kernels import find_kernels, full_precision
 from mechtest.runtime.engine.memory import available_memory, free_memory, is_out_of_memory, reuse_freed_memory
 from mechtest.runtime.kinds import config_in, context_of, kind_of
 from mechtest.runtime.loading import adapters, exactness
+from mechtest.runtime.loading.compressed import plain_copy
 from mechtest.runtime.loading.core import Core
 from mechtest.runtime.loading.exactness import check_engine, plain_run
 from mechtest.runtime.loading.files import has_tokenizer, model_files, weights_hash
@@ -62,6 +63,11 @@ def load(spec: Spec, options: Options) -> Core:
     raise refusal
 
 
+@cache
+def versions() -> str:
+    return ", ".join(f"{library} {version(library)}" for library in LIBRARIES)
+
+
 def _from_files(spec: Spec, device: str, dtype: torch.dtype, seed: int) -> tuple[Any, Any, dict[str, str], Spec]:
     """The model, its tokenizer, what identifies its weights, and its base if it is an adapter."""
     adapter = adapters.adapter_of(spec)
@@ -72,6 +78,7 @@ def _from_files(spec: Spec, device: str, dtype: torch.dtype, seed: int) -> tuple
         plain = kind_of(base.name, config).read(
             base.name, folder, config, device, dtype, seed if spec.untrained else None
         )
+    plain = plain_copy(base.name, plain, "auto", dtype) if getattr(config, "quantization_config", None) else plain
     if spec.untrained or not adapter:
         return plain, tokenizer, {"weights": f"untrained, seed {seed}" if spec.untrained else weights}, base
     settings = json.loads((adapter / "adapter_config.json").read_bytes())
@@ -85,7 +92,7 @@ def _from_memory(spec: Spec, device: str, dtype: torch.dtype) -> tuple[Any, Any,
     """A copy, since the bridge rebuilds the modules that it is given. An adapter is merged after the cast."""
     assert spec.held
     net, tokenizer = spec.held
-    copied = kind_of(spec.name, net.config, net).copy(net, device if device == "auto" else _device(device), dtype)
+    copied = plain_copy(spec.name, net, device if device == "auto" else _device(device), dtype)
     plain = adapters.merged(spec, copied, dtype)
     return plain, tokenizer, {"weights": f"in memory:{checksum(plain.state_dict().values())[:32]}"}, spec
 
@@ -120,16 +127,12 @@ def _load(spec: Spec, options: Options) -> Core:
     kind, vocabulary = kind_of(spec.name, plain.config, plain), _vocabulary(plain, tokenizer)
     tokenizer = tokenizer or _printing_ids(vocabulary)
     context = context_of(plain) or tokenizer.model_max_length
-    setup = origin | {
-        "dtype": options.dtype,
-        "device": plain.device.type,
-        "versions": ", ".join(f"{library} {version(library)}" for library in LIBRARIES),
-    }
+    setup = origin | {"dtype": options.dtype, "device": plain.device.type, "versions": versions()}
     setup |= {} if kind.name == "causal" else {"kind": kind.name}
     setup |= {"tf32": "off"} if plain.device.type == "cuda" else {}
     name, own_code = name_of(plain, [setup, code_version()]), customised(plain)
-    cache = options.cache if name else None
-    checked = cache.get(name) if cache and name else None
+    disk = options.cache if name else None
+    checked = disk.get(name) if disk and name else None
     # A copy computes what its original does, unless it was rebuilt or a user's own code can tell them apart.
     original = (
         spec.held and (own_code or hasattr(plain, "bridge")) and not options.swaps and spec.held[0].dtype == dtype
@@ -151,8 +154,8 @@ def _load(spec: Spec, options: Options) -> Core:
         exactness.check_held(spec, engine, expected, own_code)
     if run:
         check_engine(spec, engine, *run)
-        if cache and name:
-            cache.put(name, exactness.saved(engine))
+        if disk and name:
+            disk.put(name, exactness.saved(engine))
     elif checked is not None:
         exactness.restore(engine, checked)
     exactness.warn_if_slow(spec, engine)
@@ -168,7 +171,7 @@ def _load(spec: Spec, options: Options) -> Core:
     kernels = find_kernels(plain)
     identity = Identity(name, plain, bridge, tokenizer, shares_tokenizer=bool(spec.held))
     tokens = kind.tokens(known, tokenizer, context, vocabulary)
-    return Core(known, setup, identity, engine, kernels, tokens, cache)
+    return Core(known, setup, identity, engine, kernels, tokens, disk)
 
 
 def _vocabulary(plain: Any, tokenizer: Any) -> Vocabulary:

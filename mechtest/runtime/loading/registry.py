@@ -15,6 +15,7 @@ from mechtest.results.cells import natural_order
 
 _ENTRY_TYPES: dict[str, Any] = {
     "family": str, "parameters": int | float, "instruct": bool, "path": str, "system": str, "gated": bool,
+    "build": str,
 }  # fmt: skip
 
 
@@ -35,6 +36,9 @@ class Spec:
     gated: bool = False
     #: The fixtures of the one task that a planted model knows.
     tasks: tuple[str, ...] = ()
+    #: "module:function" of the user's, which makes it, and the folder from which that is imported.
+    build: str | None = None
+    project: Path | None = None
     #: A transformers model that the user holds in memory, and its tokenizer.
     held: tuple[Any, Any] | None = field(default=None, compare=False, repr=False)
 
@@ -91,6 +95,9 @@ class Registry:
                 check_choice(f"key of model {name!r} in {file}:", key, _ENTRY_TYPES)
                 if not isinstance(value, _ENTRY_TYPES[key]):
                     raise MechtestError(f"{file}: {key} of model {name!r} is {value!r}; expected {_ENTRY_TYPES[key]}.")
+            if "build" in entry and ("path" in entry or not re.fullmatch(r"[\w.]+:[\w.]+", entry["build"])):
+                raise MechtestError(f'{file}: write model {name!r} with build = "module:function", and with no path.')
+            entry = entry | {"project": file.parent} if "build" in entry else entry
             known = self.models.get(name, Spec(name, instruct=instruct))
             folder = file.parent / os.path.expanduser(entry["path"]) if "path" in entry else None
             self.models[name] = replace(known, folder=folder, **{k: v for k, v in entry.items() if k != "path"})
@@ -125,7 +132,7 @@ class Registry:
     def _specs(self, text: str) -> list[Spec]:
         name, at, revision = text.partition("@")
         listed = self._listed(text)
-        if listed and not (listed.folder or listed.planted):
+        if listed and not (listed.folder or listed.planted or listed.build):
             return [replace(listed, name=listed.hub_name + at + revision)]
         if listed and not at:
             if listed.folder and glob.has_magic(str(listed.folder)):

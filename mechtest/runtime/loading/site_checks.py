@@ -130,8 +130,8 @@ def find_faults(engine: Engine, tokens: Tensor) -> dict[Point, str]:
 
     changes, run = probe.nudges("post")
     good["post"] = probe.passing(projected("mlp_before_norm", lambda block: block.mlp.W_out))
-    neurons = changes[min(good["post"])].shape[-1] if good["post"] else engine.shape.neurons
-    good["post"] = {i for i in good["post"] if changes[i].shape[-1] == neurons}
+    neurons = max((changes[i].shape[-1] for i in good["post"]), default=engine.shape.neurons)
+    widths = tuple(changes[i].shape[-1] if i in good["post"] else neurons for i in probe.layers)
     changes, run = probe.nudges("z")
     good["z"] = probe.passing(projected("attn_before_norm", lambda block: block.attn.W_O))
     head_width = changes[min(good["z"])].shape[-1] // heads if good["z"] else engine.shape.head_width
@@ -141,6 +141,7 @@ def find_faults(engine: Engine, tokens: Tensor) -> dict[Point, str]:
         raw &= probe.passing(lambda i: [base[i, "mlp_out"], base[i, "mlp_before_norm"]])
     seen = {
         "neurons": neurons,
+        "widths": widths if len(set(widths)) > 1 else (),
         "head_width": head_width,
         "parallel": parallel,
         "normed_outputs": raw != set(probe.layers),
