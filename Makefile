@@ -5,8 +5,13 @@ ARGS ?=
 
 .PHONY: findings all-findings report papers test slow-tests rehearse test-3.14 lint
 
+# The quickest claim comes first. Untrained twins would load every model again, and pytest's last search for unraisable
+# exceptions takes seconds.
+TOUR = $(addprefix hypotheses/, graphs/test_attention_graphs.py circuits/test_indirect_object.py \
+	comparison/test_comparison_addresses.py)
+
 findings: .venv/installed
-	$(PYTEST) hypotheses -v --no-header -m "tour and not mech_alternative" $(ARGS)
+	@$(PYTEST) $(TOUR) -q -m "tour and not mech_alternative" --mech-controls -k "not untrained" -p no:unraisableexception $(ARGS)
 
 all-findings: .venv/installed
 	$(PYTEST) hypotheses -q -m "not mech_alternative" $(ARGS)

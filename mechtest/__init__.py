@@ -5,4 +5,7 @@ Every pytest run imports this file, so the names, which `__init__.pyi` lists, lo
 
 import lazy_loader
 
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+from mechtest.core.collecting import paused as _paused
+
+_load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__getattr__ = _paused()(_load)

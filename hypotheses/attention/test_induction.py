@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import pytest
-
 from mechtest import Pairs, ablate, attention_sweep, claim
 from mechtest.hypotheses.protocol import TWIN, rivals
 from mechtest.hypotheses.sources import INDUCTION_HEADS
@@ -19,7 +17,6 @@ def induction_scores(model, pairs):
     return attention_sweep(model, pairs, "induction", at="repeat")
 
 
-@pytest.mark.tour
 @claim(
     "An induction head exists",
     source=INDUCTION_HEADS,

@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import pytest
-
 from mechtest import Circuit, Pairs, claim, patch
 from mechtest.hypotheses.protocol import NO_GAP, as_published, restated
 from mechtest.hypotheses.sources import GREATER_THAN
@@ -22,7 +20,6 @@ def from_earlier_years(model, pairs):
             yield replace(pair, corrupt=corrupt)
 
 
-@pytest.mark.tour
 @claim(
     "Seven heads bring the start year to the last position",
     models="gpt2",

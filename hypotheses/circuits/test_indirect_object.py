@@ -70,7 +70,7 @@ def test_s_inhibition_heads(model, ioi, head):
     assert patch_path(model, ioi[:40], head, "L9H9", at="last", inputs="q") > 0.01
 
 
-@pytest.mark.slow
+@pytest.mark.tour
 @claim(
     "The head that writes the answer most is a name mover: it attends to the indirect object",
     source=WILD,

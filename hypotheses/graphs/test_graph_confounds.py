@@ -41,7 +41,6 @@ def like_for_like(name, measurements):
     return right_over_wrong(name, values, np.asarray(right), np.array([f"{a} {b} {c}" for a, b, c in alike]))
 
 
-@pytest.mark.tour
 @own("Max PageRank is higher for correct answers", caveat=CONFOUNDED, alternatives=CHOICES)
 def test_pagerank_is_higher_when_correct(answers, setting):
     assert right_over_wrong("max PageRank", answers.graphs(**setting).max_pagerank, answers.correct) > 0.5

@@ -27,6 +27,7 @@ class Origin(NamedTuple):
 
     family: str
     parameters: float | None
+    model: str = ""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

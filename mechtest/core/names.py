@@ -52,8 +52,14 @@ class Name(str):
     def edited(self, edits: str, sites: Iterable[str]) -> Name:
         return Name(sites=(*self.sites, *sites), edits="; ".join(filter(None, (self.edits, edits))))
 
-    def joined(self, word: str, other: Name) -> Name:
-        """This one "less" or "over" another. What both were measured under is said once."""
+    def joined(self, word: str, other: Name, sides: tuple[str, str] = ("", "")) -> Name:
+        """This one "less" or "over" another. What both were measured under is said once.
+
+        If their names are the same, each is named by its one of `sides`.
+        """
+        if self == other and all(sides):
+            subject = f"{self.subject} {sides[0]} {word} that {sides[1]}"
+            return self.measuring(f"{self.quantity} {word} {self.quantity}", (), subject)
         if word == "less" and self.edits and not other.edits and self.subject + self.conditions == other:
             return self.measuring(f"change in {self.quantity}", (), f"change in {self.subject}")
         first = self.subject if (self.conditions, self.edits) == (other.conditions, other.edits) else self

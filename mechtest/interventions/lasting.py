@@ -34,6 +34,7 @@ def add_direction(model: Model, direction: Direction, strength: float = 1.0, *, 
         raise MechtestError(f"The strength is {strength!r:.60}; expected a number.")
     shifted, at = partial(_shifted, float(strength) * direction.scale), one_place(at)
     name = f"{strength:g} times {direction} added" + ("" if at == "all" else f" at {describe(at)}")
+    name = name if strength else "nothing added"
     return model.with_edits([Standing(direction, shifted, at, model.shape.columns(direction))], name, [direction])
 
 

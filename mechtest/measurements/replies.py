@@ -69,7 +69,8 @@ def reply_rate(
         recording.note(f"{empty} of {judged.size} replies of {who} are empty, and were judged as they are.")
     if cut := sum(len(ids) == max_new_tokens for of_sample in drawn for ids in of_sample):
         recording.note(f"{cut} of {judged.size} replies of {who} were cut at the limit of {max_new_tokens} tokens.")
-    _keep_beside_others(experiment, texts, f"{who}, by {what}", replies, judged)
+    heading = f"{experiment.edited.edits or 'no edit'} ({model.name.rpartition('/')[2]}, by {what})"
+    _keep_beside_others(experiment, texts, heading, replies, judged)
     return Rate(
         **vars(proportion(judged, name=experiment.edited.measuring(f"rate of {what}"), groups=experiment.units)),
         replies=replies,

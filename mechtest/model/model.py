@@ -99,7 +99,7 @@ class Model:
 
     @property
     def origin(self) -> Origin:
-        return Origin(self.family, self.spec.parameters)
+        return Origin(self.family, self.spec.parameters, self.name)
 
     @property
     def sizes(self) -> dict[str, object]:

@@ -84,7 +84,9 @@ def _targets(metafunc: pytest.Metafunc, declared: Declared) -> list[Target]:
         ]
     elif not gated:
         specs = [spec for spec in specs if _is_among(spec, named)]
-    if gated and ledger.baseline and not declared.across:
+    if ledger.baseline and declared.across:
+        return [Target(Role.NOT_RUN)]
+    if gated and ledger.baseline:
         twin = Target(Role.CONTROL, (replace(ledger.baseline, untrained=True),))
         others = [Target(Role.CELL, (spec,), baseline=ledger.baseline) for spec in specs if spec != ledger.baseline]
         return [Target(Role.CELL, (ledger.baseline,)), *[twin] * ledger.settings.controls, *others]
@@ -101,7 +103,7 @@ def _targets(metafunc: pytest.Metafunc, declared: Declared) -> list[Target]:
         return [Target(Role.CELL, (spec,)) for spec in specs] + [Target(Role.CONTROL, (twin,)) for twin in twins]
     groups: dict[str, list[Spec]] = {}
     for spec in specs:
-        groups.setdefault(_family(spec) if declared.by_family else ALL_FAMILIES, []).append(spec)
+        groups.setdefault(_family(spec, ledger) if declared.by_family else ALL_FAMILIES, []).append(spec)
     verdicts = [Target(Role.ACROSS, tuple(members), family) for family, members in groups.items()]
     return [Target(Role.MEASURE, (spec,)) for spec in specs] + verdicts
 
@@ -110,13 +112,16 @@ def _is_among(spec: Spec, named: list[Spec]) -> bool:
     return any(listed.name in (spec.name, spec.hub_name) for listed in named)
 
 
-def _family(spec: Spec) -> str:
+def _family(spec: Spec, ledger: Ledger) -> str:
     if spec.family:
         return spec.family
     try:
         assert spec.folder
+        if (adapter := spec.folder / "adapter_config.json").is_file():
+            (base,) = ledger.registry.expand([json.loads(adapter.read_bytes())["base_model_name_or_path"]])
+            return _family(base, ledger)
         return json.loads((spec.folder / "config.json").read_bytes())["model_type"]
-    except (AssertionError, OSError, ValueError, KeyError):
+    except (AssertionError, OSError, ValueError, KeyError, TypeError, MechtestError):
         raise MechtestError(
             f"by_family needs the family of {spec.name} before it loads. List it in pyproject.toml: "
             f'[tool.mechtest.models] "{spec.name}" = {{ family = "..." }}'

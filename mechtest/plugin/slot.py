@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import os
 import traceback
 from contextlib import suppress
@@ -72,7 +74,8 @@ def _load(spec: Spec, config: pytest.Config) -> Model:
         if device in ("auto", "cuda") and torch.cuda.is_available():
             device = f"cuda:{worker['mechtest_seat'] % torch.cuda.device_count()}"
     cache = DiskCache(settings.cache_dir, int(settings.cache_mb * 2**20)) if settings.cache else None
-    return model_of(spec, Options(device, settings.dtype, settings.batch_mb, settings.seed, cache))
+    checks = DiskCache(settings.cache_dir / "checks", 2**22)
+    return model_of(spec, Options(device, settings.dtype, settings.batch_mb, settings.seed, cache, checks=checks))
 
 
 def _release(config: pytest.Config) -> None:
@@ -87,4 +90,6 @@ def _release(config: pytest.Config) -> None:
 
 
 def pytest_unconfigure(config: pytest.Config) -> None:
+    if SLOT in config.stash:
+        atexit.register(gc.freeze)  # Python would spend seconds on the garbage of torch and transformers.
     _release(config)

@@ -74,7 +74,7 @@ def measurements(request: pytest.FixtureRequest, mechtest_target: Target | None)
         raise refusal(f"A claim across models needs two or more; {len(measured)} could be measured.")
     _require_comparable(measured, by_family=case.declared.by_family)
     record, sent = recording.current(), {cell.model: ledger.attachments[cell.attachments[0]] for cell in measured}
-    record.spanned = {cell.model: Origin(cell.family, cell.parameters) for cell in measured}
+    record.spanned = {cell.model: Origin(cell.family, cell.parameters, cell.model) for cell in measured}
     record.looks.carried = math.prod(int(attachment.get("tries", 1)) for attachment in sent.values())
     record.bare_number = next(
         filter(None, (attachment.get("bare_number") for attachment in sent.values())), record.bare_number

@@ -35,7 +35,7 @@ class Direction(Subspace):
     scale: float
     _basis: Tensor
 
-    def __new__(cls, site: str, vectors: ArrayLike | Tensor) -> Direction:
+    def __new__(cls, site: str, vectors: ArrayLike | Tensor, _kind: str = "") -> Direction:
         inside = parse(site)
         if isinstance(inside, Subspace) or inside.component == "pattern":
             raise MechtestError(
@@ -47,7 +47,7 @@ class Direction(Subspace):
                 f"A direction takes [width] or [rank, width], not all 0; got shape {rows.shape} in {inside}."
             )
         basis = orthonormal(rows)
-        name = f"{'a direction' if len(basis) == 1 else f'{len(basis)} directions'} in {inside}"
+        name = f"{f'a {_kind}direction' if len(basis) == 1 else f'{len(basis)} {_kind}directions'} in {inside}"
         direction = cls.inside(inside, name, len(basis), recording.digest(basis))
         direction.vectors, direction._basis = rows, torch.tensor(basis, dtype=torch.float32)
         direction.scale = float(np.linalg.norm(rows[rows.any(axis=1)][0]))
@@ -64,7 +64,7 @@ class Direction(Subspace):
         return cls.__new__(cls, site, vectors)
 
     def __getnewargs__(self) -> tuple[Any, ...]:
-        return self.site, self.vectors
+        return self.site, self.vectors, "random " * (" random " in self)
 
     @property
     def address(self) -> str:
@@ -73,7 +73,8 @@ class Direction(Subspace):
     def random(self, seed: int = 0) -> Direction:
         """A random direction with this one's site, rank and `scale`, as a control."""
         rng = np.random.default_rng([recording.current().seed, seed])
-        other = self.spanning(self.site, orthonormal(rng.standard_normal((self.rank, self.vectors.shape[1]))))
+        vectors = orthonormal(rng.standard_normal((self.rank, self.vectors.shape[1])))
+        other = Direction.__new__(Direction, self.site, vectors, "random ")
         other.scale, other.chosen = self.scale, None
         return other
 

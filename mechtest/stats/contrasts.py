@@ -157,7 +157,16 @@ def _name(a: Estimate, word: str, b: object) -> str:
         raise MechtestError(
             f"An estimate combines only with another; got {b!r:.60}. Move the number into the threshold."
         )
-    return Name.of(a.name).joined(word, Name.of(b.name))
+    return Name.of(a.name).joined(word, Name.of(b.name), _sides(a, b))
+
+
+def _sides(a: Estimate, b: Estimate) -> tuple[str, str]:
+    """What tells two estimates apart, for where their names do not."""
+    if a.origin and b.origin and a.origin.model != b.origin.model:
+        return f"on {a.origin.model}", f"on {b.origin.model}"
+    if a.links and b.links and not a.links & b.links:
+        return f"on {a.n} units", f"on {b.n} others"
+    return "as first measured", "as measured next"
 
 
 def _are_independent(a: Estimate, b: Estimate) -> bool:

@@ -48,7 +48,7 @@ class Experiment:
         self.model, self.shape = core.spec.name, core.engine.shape
         self.dtype, self.tokens = core.setup["dtype"], core.tokens
         self.prompts, self.units, self.edits, self.edited = prompts, prompts.units, edits, edited
-        origin = Origin(str(core.spec.family), core.spec.parameters)
+        origin = Origin(str(core.spec.family), core.spec.parameters, core.spec.name)
         self.shape, self.units = replace(self.shape, origin=origin), replace(self.units, origin=origin)
         self.examples = self.tokens.examples(prompts, **options)
         self._work = Workload(core, self.tokens, edits, self.examples, self.units.weights)

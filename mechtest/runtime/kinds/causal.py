@@ -75,7 +75,8 @@ class Causal:
         # Ministral is Mistral with a window in only some layers.
         net.config.get_text_config().architectures = [type(net).__name__.replace("MinistralFor", "MistralFor")]
         # The bridge changes its tokenizer's BOS handling, and would fetch one that has a name all over again.
-        lent = copy.deepcopy(tokenizer)
+        tables = (vars(tokenizer).get(name) for name in ("_vocab", "_merges"))  # Large, and never changed.
+        lent = copy.deepcopy(tokenizer, {id(table): table for table in tables})
         lent.name_or_path = lent.init_kwargs["name_or_path"] = ""
         try:
             return TransformerBridge.boot_transformers(name, hf_model=net, tokenizer=lent)

@@ -13,6 +13,7 @@ import tokenizers
 import torch
 import transformers
 
+from mechtest.core.collecting import paused
 from mechtest.core.errors import MechtestError, OutOfMemory, check_choice
 from mechtest.core.recording import digest
 from mechtest.runtime.caching.identity import IN_USE, Identity, checksum, customised, name_of
@@ -41,13 +42,15 @@ class Options:
     seed: int = 0
     cache: DiskCache | None = None
     swaps: tuple[tuple[int, int], ...] = ()
+    #: Where what the checks on load found is kept for a model from the hub, if there is no `cache`.
+    checks: DiskCache | None = None
 
 
 def load(spec: Spec, options: Options) -> Core:
     check_choice("dtype", options.dtype, DTYPES)
     try:
         # Loading draws random numbers, and only the first claim on a model would see that.
-        with IN_USE, torch.random.fork_rng(devices=[]), torch.inference_mode(False), full_precision():
+        with IN_USE, torch.random.fork_rng(devices=[]), torch.inference_mode(False), full_precision(), paused():
             return _load(spec, options)
     except MechtestError as error:
         refusal = type(error)(str(error))
@@ -132,7 +135,8 @@ def _load(spec: Spec, options: Options) -> Core:
     setup |= {"tf32": "off"} if plain.device.type == "cuda" else {}
     name, own_code = name_of(plain, [setup, code_version()]), customised(plain)
     disk = options.cache if name else None
-    checked = disk.get(name) if disk and name else None
+    checks = options.cache or (None if spec.folder or spec.planted or spec.held else options.checks)
+    checked = checks.get(name) if checks and name else None
     # A copy computes what its original does, unless it was rebuilt or a user's own code can tell them apart.
     original = (
         spec.held and (own_code or hasattr(plain, "bridge")) and not options.swaps and spec.held[0].dtype == dtype
@@ -154,8 +158,8 @@ def _load(spec: Spec, options: Options) -> Core:
         exactness.check_held(spec, engine, expected, own_code)
     if run:
         check_engine(spec, engine, *run)
-        if disk and name:
-            disk.put(name, exactness.saved(engine))
+        if checks and name:
+            checks.put(name, exactness.saved(engine))
     elif checked is not None:
         exactness.restore(engine, checked)
     exactness.warn_if_slow(spec, engine)
