@@ -3,7 +3,7 @@ PYTEST = .venv/bin/pytest
 # Add flags like this: make findings ARGS="--mech-cache -n 2"
 ARGS ?=
 
-.PHONY: findings all-findings report papers test slow-tests rehearse test-3.14 lint
+.PHONY: page findings all-findings report papers test slow-tests rehearse test-3.14 lint
 
 # The quickest claim comes first. Untrained twins would load every model again, and pytest's last search for unraisable
 # exceptions takes seconds.
@@ -12,6 +12,9 @@ TOUR = $(addprefix hypotheses/, graphs/test_attention_graphs.py circuits/test_in
 
 findings: .venv/installed
 	@$(PYTEST) $(TOUR) -q -m "tour and not mech_alternative" --mech-controls -k "not untrained" -p no:unraisableexception $(ARGS)
+
+page: .venv/installed
+	.venv/bin/python -m mechtest.report.page reports
 
 all-findings: .venv/installed
 	$(PYTEST) hypotheses -q -m "not mech_alternative" $(ARGS)

@@ -1,9 +1,12 @@
 """How long a report of 5,000 cells takes to write, and to open in chromium.
 
-python benchmarks/page.py
+python benchmarks/page.py [INDEX.HTML ...]
+
+Pages that are named are opened in turn with it, five times over.
 """
 
 import shutil
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -39,8 +42,13 @@ with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
     start = time.perf_counter()
     write_reports(results, Path(folder))
     print(f"Written in {time.perf_counter() - start:.0f} s")
-    tab = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(offline=True)
-    start = time.perf_counter()
-    tab.goto(Path(folder, "index.html").as_uri())
-    tab.evaluate("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
-    print(f"Opened and painted in {time.perf_counter() - start:.2f} s")
+    browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+    seconds = {path: [] for path in (Path(folder, "index.html"), *(Path(name).resolve() for name in sys.argv[1:]))}
+    for path in 5 * list(seconds):
+        tab, start = browser.new_page(offline=True), time.perf_counter()
+        tab.goto(path.as_uri())
+        tab.evaluate("new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
+        seconds[path].append(time.perf_counter() - start)
+        tab.close()
+    for path, taken in seconds.items():
+        print(f"{path}: {path.stat().st_size / 1e6:.1f} MB, opened and painted in {np.median(taken):.2f} s")

@@ -1,5 +1,8 @@
 """Small results for the tests of the page."""
 
+import re
+import zlib
+
 from mechtest import Source, Verdict
 from mechtest.core.published import Published
 from mechtest.results.cells import Cell, Claim, Departure, Judged, Results
@@ -85,3 +88,9 @@ def effects():
 
 def listed(tab):
     return [row.get_attribute("data-claim")[6:] for row in tab.locator("tbody[data-claim]:visible").all()]
+
+
+def pages_in(pdf):
+    """Firefox keeps the objects of a PDF in compressed streams."""
+    streams = re.findall(rb"/ObjStm.*?stream\r?\n(.*?)endstream", pdf, re.DOTALL)
+    return len(re.findall(rb"/Type\s*/Page\b", b"".join([pdf, *map(zlib.decompress, streams)])))

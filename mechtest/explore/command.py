@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 from mechtest.core import Estimate, MechtestError, printable
 from mechtest.explore.drafts import Draft, drafts, literal, scores, source
 from mechtest.explore.looking import Sight, look
-from mechtest.figures.drawing import draw
+from mechtest.figures.drawing import png_uri
 from mechtest.model.model import Model
 from mechtest.prompts import Pairs
 from mechtest.runtime.engine.memory import free_memory
@@ -117,6 +117,6 @@ def _page(
     file: Path, count: int, seen: Mapping[str, list[Sight]], alike: Mapping[Any, Estimate], found: list[Draft]
 ) -> str:
     environment = jinja2.Environment(loader=jinja2.PackageLoader("mechtest.explore"), autoescape=True)
-    environment.globals |= {"draw": draw, "printable": printable}
+    environment.globals |= {"png_uri": png_uri, "printable": printable}
     template = environment.get_template("page.html")
     return template.render(name=file.name, count=count, seen=seen, alike=alike.values(), drafts=found)

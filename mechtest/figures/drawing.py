@@ -1,11 +1,10 @@
-"""Each kind of attachment as a small PNG. Line styles, markers and labels repeat what colour says."""
+"""Each kind of attachment for matplotlib. Line styles, markers and labels repeat what colour says."""
 
 import base64
 import io
 import math
 import textwrap
 import warnings
-from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
 from typing import Any
@@ -16,16 +15,14 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Arc, Rectangle
 from matplotlib.ticker import MaxNLocator
-from PIL import Image
 
-from mechtest.core import Attachment, MechtestError, printable
+from mechtest.core import Attachment, printable
 from mechtest.figures.circuits import draw_circuit
 from mechtest.figures.flows import draw_flows
-from mechtest.figures.hotspots import readable
 from mechtest.figures.specifications import draw_specifications
 
 BLUE, ORANGE = "#0072b2", "#d55e00"
-DPI, COLOURS = 120, 48
+DPI = 120
 
 STYLE = {
     "text.parse_math": False, "font.size": 8, "axes.spines.top": False, "axes.spines.right": False,
@@ -34,30 +31,13 @@ STYLE = {
 _SERIES = ((BLUE, "o", "-"), (ORANGE, "^", "--"), ("#009e73", "s", ":"))
 
 
-@dataclass(frozen=True)
-class Picture:
-    uri: str
-    width: int
-    height: int
-    #: What the page says under the pointer: "spots" of [x, y, text], or a heat map's "grid". Places are shares.
-    values: dict[str, Any]
-
-
-def draw(attachment: Attachment) -> Picture:
-    try:
-        values: dict[str, Any] = {}
-        if attachment["kind"] == "image":
-            image: Image.Image = Image.open(io.BytesIO(base64.b64decode(attachment["png"])), formats=["PNG"])
-        else:
-            image, values = _plot(attachment)
-            image = image.quantize(COLOURS, Image.Quantize.FASTOCTREE, dither=Image.Dither.NONE)
-        png = io.BytesIO()
-        image.save(png, "PNG", optimize=True)
-    except (KeyError, IndexError, TypeError, ValueError, OSError) as error:
-        raise MechtestError(
-            f"The figure {attachment.get('title')!r} is damaged ({error!r}). Run its claim again."
-        ) from error
-    return Picture(f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}", *image.size, values)
+def png_uri(attachment: Attachment) -> str:
+    """For a notebook, which strips or blocks most SVG."""
+    if attachment["kind"] == "image":
+        return f"data:image/png;base64,{attachment['png']}"
+    with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # A token that the font lacks is drawn as a box.
+        return f"data:image/png;base64,{base64.b64encode(_png(figure_of(attachment, titled=False))).decode()}"
 
 
 def figure_of(data: Attachment, *, titled: bool = True) -> Figure:
@@ -74,16 +54,6 @@ def figure_of(data: Attachment, *, titled: bool = True) -> Figure:
 def _png(figure: Figure) -> bytes:
     figure.savefig(png := io.BytesIO(), format="png")
     return png.getvalue()
-
-
-def _plot(data: Attachment) -> tuple[Image.Image, dict[str, Any]]:
-    with matplotlib.style.context(["default", STYLE]), warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)  # A token that the font lacks is drawn as a box.
-        figure = figure_of(data, titled=False)
-        png = io.BytesIO()
-        figure.savefig(png, format="raw")
-    width, height = figure.bbox.size
-    return Image.frombytes("RGBA", (int(width), int(height)), png.getvalue()).convert("RGB"), readable(figure, data)
 
 
 def _short(label: object, most: int = 14) -> str:

@@ -145,7 +145,8 @@ def _sweeps_side_by_side(before: Run, baseline: str, model: str) -> list[tuple[s
         sides = before.sweeps[name][1], sweep.figure, replace(sweep, table=change, guesses=None).figure
         for figure, side in zip(sides, titles, strict=True):
             figures.append(figure | {"title": f"{side}: {sweep.figure['title']}", "reach": reach, "role": "beside"})
-        large = np.abs(change) > SHARE * np.nanmax(np.abs(old))
+        # Sites of two sweeps would stand in one list on two scales.
+        large = (np.abs(change) > SHARE * np.nanmax(np.abs(old))) & (not sites)
         for way in (np.abs(new) < np.abs(old), np.abs(new) >= np.abs(old)):
             costs = np.where(large & way, -np.abs(change), np.nan)
             for index in sweep.order(costs, min(MOST_SITES, (large & way).sum())):

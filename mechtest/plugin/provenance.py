@@ -30,9 +30,9 @@ def source_of(function: Any) -> str:
 
 
 def commit_of(file: Path) -> str:
-    """The commit that is checked out, with a + if the file's own folder has Python that differs from it."""
+    """The commit that is checked out, with a + if any Python in the repository differs from it."""
     commit = _git(file, "rev-parse", "--verify", "HEAD").strip() if is_tracked(file) else ""
-    return commit and commit + "+" * bool(_git(file, "status", "--porcelain", "--", "*.py"))
+    return commit and commit + "+" * bool(_git(file, "status", "--porcelain", "--", ":/*.py"))
 
 
 def is_tracked(file: Path) -> bool:

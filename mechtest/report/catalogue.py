@@ -5,7 +5,9 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+from mechtest.report.comparison import crossings
 from mechtest.report.layout import Matrix
+from mechtest.report.lead import reconfirmed
 from mechtest.report.papers import KINDS, Answer, answers
 from mechtest.report.standing import fates
 from mechtest.report.tables import escaped, markdown_table
@@ -15,7 +17,8 @@ from mechtest.results.storage import read_results
 
 OPENING = """# Catalogue of findings
 
-`make report` writes this page from the [report](../reports/index.html), which has every cell, control and figure.
+`make report` writes this page from `reports/results.json`. `make page` builds the whole report from that file, with
+every cell, control and figure.
 Whether a paper is **reproduced** is judged only by its headlines, on the models that it studied. How far it
 **extends** is another question: a refutation outside a paper's scope limits the finding, and does not contradict the
 paper. Each paper has first its headline, in bold, and then any side claims.
@@ -34,11 +37,7 @@ ORIGINS = {"paper": "the paper's", "sign": "a sign", "ours": "ours", "": ""}
 
 def catalogue(results: Results) -> str:
     matrix = Matrix(results)
-    papers = [
-        answer
-        for answer in answers(matrix)
-        if any(claim.scope or (claim.paper and claim.paper.link) for claim in answer.claims)
-    ]
+    papers = [answer for answer in answers(matrix) if answer.is_published]
     sections = (_section(matrix, *paper) for paper in sorted(matrix.papers.items(), key=lambda each: each[0].lower()))
     parts = [OPENING, _standings(matrix, papers), _overview(papers), _grids(matrix), _crossing(matrix), *sections]
     return "\n\n".join(filter(None, parts)) + "\n"
@@ -48,11 +47,9 @@ def _standings(matrix: Matrix, papers: list[Answer]) -> str:
     kinds = Counter(paper.kind for paper in papers)
     rows = [[kind, str(kinds[kind]), meaning] for kind, meaning in KINDS.items()]
     cells = [cell for claim in matrix.claims for cell in matrix.both_stages(claim) if not cell.planted]
-    greens = {cell.key[:3] for cell in cells if cell.stage == "exploratory" and cell.verdict == "supported"}
-    again = [cell for cell in cells if cell.stage == "confirmed" and cell.key[:3] in greens]
-    lost = Counter(word(cell.verdict) for cell in again if cell.verdict != "supported")
+    again, lost = reconfirmed(cells)
     ways = ", ".join(f"{count} {verdict}" for verdict, count in lost.most_common())
-    fate = f"Of {counted(len(again), 'exploratory green')} that had a confirmation run, {lost.total()} did not confirm"
+    fate = f"Of {counted(again, 'exploratory green')} that had a confirmation run, {lost.total()} did not confirm"
     table = markdown_table(["Standing", "Papers", "Its headline"], rows)
     return f"{table}\n\n{fate}{f' ({ways})' * bool(lost)}."
 
@@ -97,14 +94,15 @@ def _tested(matrix: Matrix, claim: Claim, *, in_scope: bool) -> list[Cell]:
 
 def _crossing(matrix: Matrix) -> str:
     """The claims that were tested on both kinds of model, and whether a finding of one kind is found in the other."""
-    rows = []
-    for row in matrix.rows:
-        tested = [cell for cell in row.cells.values() if cell.verdict in TESTED and not cell.planted]
-        causal, masked = ([c for c in tested if ("kind" in c.setup) == side] for side in (False, True))
-        if causal and masked:
-            verdicts = {cell.verdict for cell in tested}
-            crosses = "no" if "refuted" in verdicts else "undecided" if "inconclusive" in verdicts else "**yes**"
-            rows.append([escaped(row.title), crosses, _counts(causal), _grouped(matrix, masked, with_setting=False)])
+    rows = [
+        [
+            escaped(it.row.title),
+            it.holds.replace("yes", "**yes**"),
+            _counts(it.causal),
+            _grouped(matrix, it.masked, with_setting=False),
+        ]
+        for it in crossings(matrix)
+    ]
     table = markdown_table(["Claim", "Crosses", "Causal models", "Masked models"], rows)
     return table and f"{CROSSING}\n\n{table}"
 
@@ -124,7 +122,7 @@ def _section(matrix: Matrix, title: str, claims: list[Claim]) -> str:
         statement = f"{bold}{escaped(claim.statement)}{bold}" + (f" <sup>{marks}</sup>" if marks else "")
         published = escaped(claim.published)
         others = _grouped(matrix, _tested(matrix, claim, in_scope=False))
-        rows.append([statement, published, ORIGINS[claim.threshold_from], _own(matrix, claim), others])
+        rows.append([statement, published, _origin(matrix, claim), _own(matrix, claim), others])
     blocks = [
         f"## {escaped(title)}",
         f"[{escaped(paper.byline)}]({paper.link})." if paper and paper.link else "",
@@ -133,6 +131,11 @@ def _section(matrix: Matrix, title: str, claims: list[Claim]) -> str:
         _command(claims),
     ]
     return "\n\n".join(filter(None, blocks))
+
+
+def _origin(matrix: Matrix, claim: Claim) -> str:
+    held = any(judged.published is not None for cell in matrix.tested(claim) for judged in cell.evidence)
+    return "a share of the paper's" if held else ORIGINS[claim.threshold_from]
 
 
 def _notes(claim: Claim) -> list[str]:

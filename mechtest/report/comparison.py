@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mechtest.core import Verdict
 from mechtest.report.layout import Column, Matrix, Row
-from mechtest.results.cells import NO_MODEL, Cell
+from mechtest.results.cells import NO_MODEL, TESTED, Cell
 
 DECIDED = (Verdict.SUPPORTED, Verdict.REFUTED)
 
@@ -31,8 +31,31 @@ class Comparison:
     def tally(self, column: Column) -> Counter[Verdict]:
         return Counter(row.cells[column.model].verdict for row in self.rows if column.model in row.cells)
 
-    def agreement(self, first: Column, second: Column) -> tuple[int, int]:
-        """On how many rows two models agree, of those that both decided."""
+    def disagreement(self, first: Column, second: Column) -> tuple[int, int]:
+        """On how many claims two models disagree, of those that both decided."""
         both = [(row.cells.get(first.model), row.cells.get(second.model)) for row in self.rows]
-        verdicts = [(a.verdict, b.verdict) for a, b in both if a and b and {a.verdict, b.verdict} <= {*DECIDED}]
-        return sum(a is b for a, b in verdicts), len(verdicts)
+        decided = [(a, b) for a, b in both if a and b and {a.verdict, b.verdict} <= {*DECIDED}]
+        return len({a.claim for a, b in decided if a.verdict is not b.verdict}), len({a.claim for a, _ in decided})
+
+
+@dataclass(frozen=True)
+class Crossing:
+    """A row that was tested on both kinds of model."""
+
+    row: Row
+    causal: list[Cell]
+    masked: list[Cell]
+
+    @property
+    def holds(self) -> str:
+        verdicts = {cell.verdict for cell in (*self.causal, *self.masked)}
+        return "no" if Verdict.REFUTED in verdicts else "undecided" if Verdict.INCONCLUSIVE in verdicts else "yes"
+
+
+def crossings(matrix: Matrix) -> list[Crossing]:
+    found = []
+    for row in matrix.rows:
+        tested = [cell for cell in row.cells.values() if cell.verdict in TESTED and not cell.planted]
+        causal, masked = ([cell for cell in tested if cell.setup.get("kind") == kind] for kind in (None, "masked"))
+        found += [Crossing(row, causal, masked)] * bool(causal and masked)
+    return found

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from mechtest.core import MechtestError
 from mechtest.core.names import abridged
+from mechtest.report.words import quantity
 from mechtest.results.cells import Cell, Judged
 from mechtest.results.older import comparable, from_name
 
@@ -31,6 +32,10 @@ class Forest:
 
     @property
     def name(self) -> str:
+        return quantity(self._name)
+
+    @property
+    def _name(self) -> str:
         """Each model has sites of its own, which are left out where they differ."""
         first, *others = (entry.judged for entry in self.entries)
         if all(other.name == first.name for other in others):
@@ -38,6 +43,10 @@ class Forest:
         if not all(judged.quantity for judged in (first, *others)):
             return from_name(first).quantity
         moved = any(other.sites != first.sites for other in others)
+        half, _, other = first.quantity.partition(" less ")
+        if moved and half == other:
+            # Only the sites or the edits tell the two sides apart.
+            return f"{first.name}, on {self.entries[0].cell.model.rpartition('/')[2]}; the others have their own sites"
         return (
             first.quantity
             + (" of its own sites" if moved else f" of {abridged(first.sites)}" * bool(first.sites))

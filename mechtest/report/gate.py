@@ -44,6 +44,8 @@ class Gate(NamedTuple):
     lines: list[Line]
     #: The cells of the baseline that had no verdict, so that nothing could be held against them.
     ungated: list[Cell]
+    #: How many claims name only other models.
+    elsewhere: int
 
     @property
     def heading(self) -> str:
@@ -68,6 +70,8 @@ class Gate(NamedTuple):
         remarks = [f"The shapes differ ({text}), so each model chose its own sites." for text in shapes]
         if self.ungated:
             remarks.append(f"Not gated: {counted(len(self.ungated), 'cell')} that the baseline has no verdict on.")
+        if self.elsewhere:
+            remarks.append(f"Not gated: {counted(self.elsewhere, 'claim')} about other models.")
         return [*(f"[{number}] {note}" for number, note in enumerate(self.notes, 1)), *remarks]
 
 
@@ -85,6 +89,7 @@ def gates(results: Results) -> list[Gate]:
             baseline,
             sorted(lines, key=lambda line: STATUSES.index(line.beside.status)),
             [cell for cell in results.cells if cell.model == baseline and cell.verdict not in TESTED],
+            sum(bool(claim.not_run) for claim in results.claims),
         )
         for (model, baseline), lines in by_model.items()
     ]

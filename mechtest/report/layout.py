@@ -11,7 +11,7 @@ from mechtest.core import Verdict
 from mechtest.core.recording import digest
 from mechtest.report.forests import Forest, forests
 from mechtest.report.standing import flags
-from mechtest.report.words import brief, counted, measured, miss
+from mechtest.report.words import brief, counted, measured, miss, quantity
 from mechtest.results.cells import ALL_FAMILIES, NO_MODEL, TESTED, Cell, Claim, Key, Results, by_size, natural_order
 from mechtest.results.universality import OUTCOMES, cells_by_claim, holm
 
@@ -59,9 +59,8 @@ class Row:
         if leading is cell.headline:
             lines.append(miss(leading))
         elif not leading or cell.verdict is not Verdict.SUPPORTED:
-            lines.append(
-                f"by {cell.headline.name}: {measured(cell.headline, interval=False)}, claimed {cell.headline.claimed}"
-            )
+            other = cell.headline
+            lines.append(f"by {quantity(other.name)}: {measured(other, interval=False)}, claimed {other.claimed}")
         return list(filter(None, lines))
 
     @property

@@ -3,6 +3,7 @@
 import re
 
 from mechtest.core import Attachment
+from mechtest.report.words import quantity
 from mechtest.results.cells import Cell
 from mechtest.results.older import comparable, names_all_sites
 
@@ -22,13 +23,13 @@ def as_tested(figure: Attachment, cell: Cell) -> Attachment:
 
 def caption(figure: Attachment, every: list[Attachment]) -> str:
     """Its title, and what its marks mean."""
-    title, role = str(figure.get("title", "")), figure.get("role")
+    title, role = quantity(str(figure.get("title", ""))), figure.get("role")
     meaning = "chosen here" if role == "discovery" else "tested here"
     meaning = "those that the verdict tests" if figure.get("tested") else meaning
     marked = f" The marked sites are {meaning}." if figure.get("marks") else ""
     if role in ("discovery", "confirmation"):
         return f"{role.capitalize()}, on {figure.get('on')}: {title}.{marked}"
-    alike = [other for other in every if other.get("title") == title]
+    alike = [other for other in every if other.get("title") == figure.get("title")]
     return (f"{title} ({alike.index(figure) + 1} of {len(alike)})" if alike[1:] else title) + f".{marked}" * bool(
         marked
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from mechtest.core import Verdict
 from mechtest.report.layout import Matrix
-from mechtest.report.words import counted, reproduction
+from mechtest.report.words import bar, counted, quantity, reproduction
 from mechtest.results.cells import TESTED, Cell, Claim, Judged
 from mechtest.results.universality import REPRODUCTIONS, SHOWN
 
@@ -35,6 +35,24 @@ class Answer:
     @property
     def headlines(self) -> list[Claim]:
         return [claim for claim in self.claims if claim.headline]
+
+    @property
+    def is_published(self) -> bool:
+        return any(claim.scope or (claim.paper and claim.paper.link) for claim in self.claims)
+
+    @property
+    def byline(self) -> str:
+        return (self.claims[0].paper and self.claims[0].paper.byline) or self.title
+
+    @property
+    def amendments(self) -> list[str]:
+        """Of the claims that give it its standing."""
+        return list(dict.fromkeys(text for claim in self.headlines or self.claims for text in claim.amendments))
+
+    @property
+    def bar(self) -> str:
+        claim = next((claim for claim in self.claims if self.cell and claim.id == self.cell.claim), None)
+        return bar(claim, [self.ours]) if claim and self.ours else ""
 
     @property
     def weakest(self) -> Claim | None:
@@ -71,7 +89,8 @@ class Answer:
     def ours(self) -> Judged | None:
         if self.cell is None:
             return None
-        return next((judged for judged in self.cell.evidence if judged.published is not None), self.cell.headline)
+        held = [judged for judged in self.cell.evidence if judged.published is not None]
+        return next(iter(held), self.cell.headline)
 
     @property
     def how(self) -> str:
@@ -79,7 +98,7 @@ class Answer:
         if self.ours is None:
             return ""
         apart = self.lead and self.lead.published and self.ours.published is None
-        return self.ours.name + ", which was not judged against that figure" * bool(apart)
+        return quantity(self.ours.name) + ", which was not judged against that figure" * bool(apart)
 
     @property
     def extent(self) -> str:
@@ -111,6 +130,9 @@ def answers(matrix: Matrix) -> list[Answer]:
             key=lambda cell: (
                 cell.claim not in headlines,
                 cell.claim not in quoted,
+                # The cell that decides a standing is the weakest.
+                cell.verdict is Verdict.SUPPORTED,
+                cell.verdict is Verdict.INCONCLUSIVE,
                 all(judged.published is None for judged in cell.evidence),
             ),
             default=None,

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from mechtest.core import Verdict
+from mechtest.report import words
 from mechtest.results.cells import TESTED, Cell
 
 WAYS = {"untrained": "without training", "sites": "on random sites", "labels": "with shuffled labels"}
@@ -18,6 +19,12 @@ STAGES = {
     "exploratory": "the claim may have been shaped by these prompts",
     "confirmed": "the claim was sealed first, and then judged on fresh prompts",
 }
+
+
+def stage(cell: Cell) -> str:
+    if cell.baseline:
+        return f"{cell.baseline.status} beside its baseline"
+    return words.stage(cell.stage, cell.verdict is Verdict.SUPPORTED)
 
 
 def way(key: str) -> str:
@@ -61,7 +68,9 @@ def stages(cells: Iterable[Cell]) -> str:
     counts = Counter(cell.stage for cell in cells if cell.verdict in TESTED)
     if len(counts) == 1:
         return f"Stage: {min(counts)} ({STAGES[min(counts)]})."
-    return f"Stages: {counts['confirmed']} confirmed, {counts['exploratory']} exploratory." if counts else ""
+    return (
+        f"Stages: {counts['confirmed']} from confirmation runs, {counts['exploratory']} exploratory." if counts else ""
+    )
 
 
 def too_few(cell: Cell) -> bool:

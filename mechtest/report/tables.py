@@ -40,7 +40,7 @@ def _md_cell(cell: Cell | None) -> str:
     if cell is None:
         return ""
     lines = [
-        f"{SYMBOLS[cell.verdict]} {word(cell.verdict)}, {cell.stage}",
+        f"{SYMBOLS[cell.verdict]} {word(cell.verdict)}, {standing.stage(cell)}",
         *(html.escape(line) for line in _assertions(cell)),
         escaped(standing.controls(cell)),
     ]
@@ -91,6 +91,7 @@ def markdown(results: Results) -> str:
 
     def start(row: Row) -> list[str]:
         flag, lacking = " †" if matrix.flags(row.claim) else "", escaped(matrix.lacking(row.claim))
+        flag += ", amended" * bool(row.claim.amendments)
         return [
             "<br>".join(map(escaped, filter(None, (row.title, row.quantity)))),
             f"**{row.label}{flag}**, {escaped(matrix.extent(row.claim))}. {lacking}".strip() * row.first,
@@ -108,7 +109,7 @@ def markdown(results: Results) -> str:
         for cell in row.spanning
     ]
     lists = {
-        "Caveats": [f"{claim.statement}. {terms(claim)}" for claim in matrix.claims if terms(claim)],
+        "Caveats": [f"{it.statement}. {text}" for it in matrix.claims if (text := terms(it, matrix.by_claim[it.id]))],
         "Counterexamples": [f"{cell.title}: {cell.counterexample}" for cell in results.cells if cell.counterexample],
         "Unavailable": [f"{model}: {reason}" for model, reason in matrix.unavailable.items()],
         "Missing from claims across models": sorted({model for cell in results.cells for model in cell.missing}),
@@ -190,11 +191,13 @@ def latex(results: Results) -> str:
         flag = r"$^\dagger$" if matrix.flags(claim) else ""
         summary = f"{claim.outcome.upper()}{flag}, {_tex(matrix.extent(claim))}"
         heading = rf"\textbf{{{_tex(claim.statement)}}}. {summary}. {_tex(matrix.lacking(claim))}"
-        lines.append(rf"\midrule \multicolumn{{4}}{{p{{13cm}}}}{{{heading} {_tex(terms(claim))}}} \\")
+        lines.append(
+            rf"\midrule \multicolumn{{4}}{{p{{13cm}}}}{{{heading} {_tex(terms(claim, matrix.by_claim[claim.id]))}}} \\"
+        )
         for cell in matrix.both_stages(claim):
             name = ", ".join(filter(None, (matrix.name(cell), cell.setting)))
             estimates = r" \newline ".join(map(_tex, filter(None, _assertions(cell))))
-            verdict = rf"{word(cell.verdict)} \newline {cell.stage}"
+            verdict = rf"{word(cell.verdict)} \newline {standing.stage(cell)}"
             lines.append(rf"{_tex(name)} & {verdict} & {estimates} & {_tex(standing.controls(cell))} \\")
     legend = r"Estimates with their intervals and thresholds. $\dagger$ also holds in a wrong version."
     legend += " Planted models never count. FAIL means not universal."

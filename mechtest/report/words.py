@@ -1,12 +1,14 @@
 """The words and numbers for a cell, which every report shares."""
 
 import math
+import re
 import textwrap
 from collections import Counter
+from collections.abc import Iterable
 from decimal import Decimal
 
 from mechtest.core import Verdict, printable
-from mechtest.core.published import Published
+from mechtest.core.published import NEGLIGIBLE, Published
 from mechtest.core.shown import ends_text
 from mechtest.results.cells import THRESHOLDS, Cell, Claim, Judged
 from mechtest.results.universality import REPRODUCTIONS, SHOWN
@@ -14,6 +16,10 @@ from mechtest.results.universality import REPRODUCTIONS, SHOWN
 #: The narrowest terminal that is written for.
 NARROWEST = 40
 PARTIAL = "This run was interrupted, so the results are partial."
+_SPELT_OUT = {
+    "logit_diff": "logit difference", "prob_diff": "probability difference", "kl": "KL divergence",
+    "logprob_diff": "log-probability difference", "corrupt_mean": "corrupt-mean",
+}  # fmt: skip
 SYMBOLS = dict(zip(Verdict, "✓✗?–∅!", strict=True))  # noqa: RUF001
 
 
@@ -25,14 +31,53 @@ def on_its_models(claim: Claim) -> str:
 
 def reproduction(claim: Claim) -> str:
     """As in "reproduced (only a sign is shown; exploratory)"."""
-    details = [SHOWN.get(claim.shown), claim.stage] if claim.reproduction != "untested" else []
+    details = (
+        [SHOWN.get(claim.shown), stage(claim.stage, claim.reproduction == "reproduced")]
+        if claim.reproduction != "untested"
+        else []
+    )
     return REPRODUCTIONS[claim.reproduction] + (f" ({'; '.join(filter(None, details))})" if details else "")
 
 
-def terms(claim: Claim) -> str:
+def stage(name: str, holds: bool) -> str:
+    """A confirmation may refute its claim, and "confirmed" beside that verdict would mislead."""
+    return "in a confirmation run" if name == "confirmed" and not holds else name
+
+
+def ratio(judged: Judged) -> Judged | None:
+    """Our effect over the published one, each counted from no effect."""
+    if judged.published is None:
+        return None
+    null, effect = judged.no_effect, judged.published - judged.no_effect
+    value, low, high = ((x - null) / effect for x in (judged.value, *judged.ends[:: 1 if effect > 0 else -1]))
+    bounds = sorted(round((bound - null) / effect, 9) for bound in judged.threshold)
+    return Judged(value, low, high, judged.n, threshold=bounds, verdict=judged.verdict)
+
+
+def bar(claim: Claim, evidence: Iterable[Judged]) -> str:
+    """Whose threshold it is. A share of a published figure is ours, whoever's the figure is."""
+    bars = []
+    for bounds in dict.fromkeys(tuple(share.threshold) for share in map(ratio, evidence) if share):
+        if bounds in ((0,), (1,)):
+            bars.append("The bar is the paper's own figure." if bounds[0] else THRESHOLDS["sign"])
+        else:
+            shares = " to ".join(f"{bound:.0%}" for bound in bounds)
+            bars.append(f"The bar is ours: {'over ' * (len(bounds) == 1)}{shares} of the paper's effect.")
+    return " ".join(bars) or THRESHOLDS.get(claim.threshold_from, "")
+
+
+def quantity(name: str) -> str:
+    """An estimate's name, with the identifiers of the code in plain words."""
+    text = re.sub(r"\w+", lambda identifier: _SPELT_OUT.get(identifier[0], identifier[0]), name)
+    text = re.sub(r"\['(.*?)'\]", lambda listed: listed[1].replace("', '", " and "), text)
+    return re.sub(r"^(.+) less \1(?=,| of its own|$)", r"the first \1 less the second", text)
+
+
+def terms(claim: Claim, cells: Iterable[Cell]) -> str:
     """What goes wherever a verdict does: the reproduction, the threshold's origin, the caveat and the amendments."""
+    whose = bar(claim, (judged for cell in cells for judged in cell.evidence))
     amended = (f"Amended: {amendment}" for amendment in claim.amendments)
-    return " ".join(filter(None, (on_its_models(claim), THRESHOLDS.get(claim.threshold_from), claim.caveat, *amended)))
+    return " ".join(filter(None, (on_its_models(claim), whose, claim.caveat, *amended)))
 
 
 def word(verdict: str) -> str:
@@ -74,6 +119,9 @@ def miss(judged: Judged) -> str:
     short = 100 * (bound - judged.value) / (bound - null)
     if standing in ("absent", "reversed"):
         return standing
+    # An interval that reaches no effect does not show that there is a smaller one.
+    if judged.ends[0] <= null <= judged.ends[1] and short <= 100 * (1 + NEGLIGIBLE):
+        return "absent" if short >= 100 * (1 - NEGLIGIBLE) else "absent or smaller"
     return f"smaller, {plain(short, 2)}% short of the threshold" if short <= 100 else "absent or reversed"
 
 

@@ -54,6 +54,7 @@ def own_gaps(net, tokenizer, pairs):
 def measured_as_its_own_pass(net, tokenizer):
     pairs = tiny.pairs()
     before, model = own_gaps(net, tokenizer, pairs), load_model(net, tokenizer=tokenizer)
+    assert model.core.identity.as_checked, "it would lose the engine's shortcuts"
     np.testing.assert_allclose(logit_diff(model, pairs).samples, before, atol=1e-4)
     assert np.isfinite(patch_sweep(model, pairs, "heads", normalize=False).values).all()
     assert len(model.generate([" Tom gave a"], max_new_tokens=2)) == 1

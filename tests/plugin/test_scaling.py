@@ -160,7 +160,7 @@ def test_each_worker_takes_a_gpu_of_its_own(project, monkeypatch):
 
     monkeypatch.setattr("torch.cuda.is_available", lambda: True)
     monkeypatch.setattr("torch.cuda.device_count", lambda: 4)
-    monkeypatch.setattr("mechtest.model.model.Model", lambda _, options: options.device)
+    monkeypatch.setattr("mechtest.model.loading.model_of", lambda _, options: options.device)
     config = project.pytester.parseconfigure("--mech-device=cuda")
     config.workerinput = {"mechtest_seat": 2, "mechtest_neighbours": 4}
     assert slot._load(None, config) == "cuda:2"

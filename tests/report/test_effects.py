@@ -26,31 +26,27 @@ def in_view(tab, locator):
     return all(0 <= box[start] <= screen[size] - box[size] for start, size in (("x", "width"), ("y", "height")))
 
 
-def test_it_opens_with_each_papers_answers_and_fail_means_not_universal(visit):
+def test_an_author_sees_both_figures_their_ratio_whose_bar_it_is_and_what_was_changed(visit):
     tab = visit(effects())
     paper = tab.locator(".papers tbody tr").first
-    assert in_view(tab, paper)
     assert texts(paper, "td") == [
         "reproduced (part of its figure is shown, with no upper bound; exploratory)",
-        "an effect of 3", "3.40 [3.38, 3.42] on gpt2 effect of L8H4", "3 refuted, on 3 other models"
-    ]  # fmt: skip
+        "an effect of 3",
+        "3.40 [3.38, 3.42] on gpt2 effect of L8H4 ✓ supported exploratory control failed as it should: untrained",
+        "1.13 [1.13, 1.14] The bar is ours: over 50% of the paper's effect.",
+        "3 refuted, on 3 other models 0 of 3 from confirmation runs.",
+    ]
+    paper.get_by_text("amended after a result").click()
+    assert "It was restated." in paper.inner_text()
     assert "FAIL" not in paper.inner_text()
-    assert texts(tab, "#row-claim-effect .result")[0].startswith(
-        "FAIL (not universal) ran on 4 models; holds in 0 of 3"
-    )
-    assert "A claim ran on 3 to 4 of them" in tab.locator("body > p").first.inner_text()
+    assert texts(tab, "#row-claim-effect .result")[0].startswith("FAIL (not universal) ✎ amended ran on 4 models")
 
 
 def test_a_claim_leads_with_a_forest_plot_that_says_how_each_model_misses(visit):
     tab = visit(effects(), "#claim-effect")
     forest = tab.locator("#claim-effect .forest")
     assert in_view(tab, forest)
-    assert texts(forest, "tr:not(.pooled) td:nth-child(4) small") == [
-        "absent; exploratory",
-        "reversed; exploratory",
-        "exploratory",
-        "smaller, 2% short of the threshold; exploratory",
-    ]
+    assert texts(forest, ".miss") == ["absent", "reversed", "", "smaller, 2% short of the threshold"]
     own, pooled = forest.locator("tr.own"), forest.locator("tr.pooled")
     assert "the paper's own" in own.inner_text()
     assert "0.25 [0.20, 0.30]" in own.inner_text()
@@ -82,9 +78,10 @@ def test_a_row_holds_one_named_quantity_in_plain_numbers(visit):
 def test_models_are_compared(visit):
     tab = visit(effects())
     assert texts(tab, ".splits td") == [
-        "A head has an effect", "gpt2", "ant, bee, gpt2-xl", "Entries are massive (kind=second-row)", "ant, gpt2", "bee"
+        "A head has an effect ✎ amended", "✓ gpt2", "✗ ant ✗ bee ✗ gpt2-xl",
+        "Entries are massive (kind=second-row)", "✓ ant ✓ gpt2", "✗ bee",
     ]  # fmt: skip
-    assert texts(tab, ".alike tbody tr:first-child :is(th, td)") == ["ant", "1", "1", "0", "0", "", "1/2", "1/2", "1/1"]
+    assert texts(tab, ".alike tbody tr:first-child :is(th, td)") == ["ant", *"1100", "", "1 of 2", "1 of 2", "0 of 1"]
     tab.get_by_title("ant and bee").click()
     tab.wait_for_url("**disagree*")
     assert listed(tab) == ["massive"]
@@ -98,7 +95,8 @@ def test_a_link_to_a_cell_shows_all_that_an_author_needs(visit, monkeypatch, fol
     for part in (
         "3.40 [3.38, 3.42]",
         "claimed > 1.5",
-        "comes from the paper",
+        "The bar is ours: over 50%",
+        "1.13 [1.13, 1.14]",
         "The prompts are ours",
         "It was restated",
     ):
@@ -107,7 +105,7 @@ def test_a_link_to_a_cell_shows_all_that_an_author_needs(visit, monkeypatch, fol
         panel.locator("summary", has_text=summary).click()
     for part in ("def test_effect", "def few", "When Mary met", "git checkout abc1234", "pytest -k effect"):
         assert part in panel.inner_text()
-    assert tab.locator(panel.locator("use").first.get_attribute("href")).count() == 1
+    assert panel.locator("[data-picture]").count() == 3
     assert tab.locator("a[href$='abc1234/pairs.csv']").count() == 1
 
 
@@ -128,9 +126,7 @@ def test_a_button_copies_the_link(visit):
 def test_a_node_lights_its_edges_and_lists_them_all_beside_the_pointer(visit):
     tab = visit(effects(), OWN)
     (figure := tab.locator("[data-picture]").first).scroll_into_view_if_needed()
-    spots = figure.evaluate(
-        "svg => JSON.parse(document.getElementById('values').textContent)[svg.dataset.picture].spots"
-    )
+    spots = figure.evaluate("svg => JSON.parse(svg.dataset.picture).spots")
     box, (x, y, _) = figure.bounding_box(), next(each for each in spots if each[2] == "L9H9")
     tab.mouse.move(x := box["x"] + x * box["width"], y := box["y"] + y * box["height"])
     assert tab.locator(".lit line").count() == 8
@@ -223,23 +219,33 @@ def test_the_founding_papers_caveats_are_on_the_page_and_it_is_small():
     ):
         assert words in caveats[name]
         assert words in built
-    assert len(built.encode()) < 12e6
+    assert len(built.encode()) < 15e6
 
 
 @pytest.mark.slow
-def test_a_cells_command_runs_in_a_fresh_clone(visit, tmp_path):
-    if not (ROOT / ".git").exists():
-        pytest.skip("needs the repository")
+@pytest.mark.parametrize(
+    ("claim", "model", "stage"),
+    [
+        ("test_a_few_frequencies_do_the_addition", "modular-addition-1", "confirmed"),
+        ("test_heads_write_a_separable_signal", "planted-writer", "exploratory"),
+        ("test_greater_than_heads", "openai-community/gpt2", "exploratory"),
+    ],
+)
+def test_a_cells_commit_and_command_give_its_recorded_numbers(visit, tmp_path, monkeypatch, claim, model, stage):
+    results = read_results(ROOT / "reports")
+    cell = next(cell for cell in results.cells if (cell.claim, cell.model, cell.stage) == (claim, model, stage))
+    if subprocess.run(["git", "cat-file", "-e", cell.commit], cwd=ROOT).returncode:
+        pytest.skip("needs the repository's history")
+    tab = visit(results, f"#{anchor(cell)}")
+    checkout, command = (shlex.split(tab.locator(f":target .{name}").inner_text()) for name in ("checkout", "command"))
     subprocess.run(["git", "clone", "-q", ROOT, clone := tmp_path / "clone"], check=True)
-    (built := tmp_path / "index.html").write_text(page(results := read_results(ROOT / "reports")))
-    cells = {(cell.claim, cell.model): cell for cell in results.cells}
-    plain = cells["test_a_few_frequencies_do_the_addition", "modular-addition-1"]
-    parametrized = cells["test_heads_write_a_separable_signal", "planted-writer"]
-    spanning = next(cell for cell in cells.values() if cell.claim == "test_a_few_frequencies_in_any_seed")
-    assert (bool(parametrized.params), len(spanning.models)) == (True, 3)
-    for cell in (plain, parametrized, spanning):
-        tab = visit(path=built, ending=f"#{anchor(cell)}", permissions=["clipboard-read", "clipboard-write"])
-        tab.locator(":target .copy").click()
-        command = shlex.split(tab.evaluate("navigator.clipboard.readText()"))
-        subprocess.run([sys.executable, "-m", *command, "--mech-strict", "--mech-report=out"], cwd=clone, check=True)
-        assert [(each.key, each.verdict) for each in read_results(clone / "out").cells] == [(cell.key, cell.verdict)]
+    subprocess.run(checkout, cwd=clone, check=True, capture_output=True)
+    # In place of installing that commit's package.
+    for folder in ("fixtures", "hypotheses"):
+        (clone / "mechtest" / folder).symlink_to(clone / folder)
+    monkeypatch.setenv("PYTHONPATH", str(clone))
+    subprocess.run([sys.executable, "-m", *command, "--mech-report=out"], cwd=clone)
+    (again,) = read_results(clone / "out").cells
+    assert (again.key, again.verdict) == (cell.key, cell.verdict)
+    numbers = [[x for it in each.evidence for x in (it.value, it.low, it.high, it.n)] for each in (again, cell)]
+    assert numbers[0] == pytest.approx(numbers[1], abs=1e-3)

@@ -1,5 +1,6 @@
 """The page's main paths in a second browser."""
 
+import base64
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,8 @@ from selenium.webdriver.support.ui import Select, WebDriverWait
 
 from mechtest.report import page as page_module
 from mechtest.report.layout import anchor
-from pages import effects
+from mechtest.results.storage import read_results
+from pages import effects, pages_in
 
 PROGRAMS = Path(__file__).parents[2] / ".venv-firefox/bin"
 OWN = f"#{anchor(next(cell for cell in effects().cells if cell.in_scope))}"
@@ -71,3 +73,15 @@ def test_a_link_to_a_cell_its_forest_plot_and_its_circuit(firefox, address):
         if shown(firefox, ".readout b") != ["L9H9"]:
             webdriver.ActionChains(firefox).send_keys(webdriver.Keys.ARROW_RIGHT).perform()
     assert len(shown(firefox, ".readout li")) == len(firefox.find_elements("css selector", ".lit line")) == 8
+
+
+@pytest.mark.slow
+def test_printing_gives_the_summary_what_is_open_and_a_table_that_is_filtered(firefox, tmp_path):
+    (built := tmp_path / "index.html").write_text(page_module.page(read_results(Path(__file__).parents[2] / "reports")))
+    counts = []
+    for ending in ("", "?q=heads", "#claim-test_anisotropy"):
+        firefox.switch_to.new_window("tab")
+        firefox.get(built.as_uri() + ending)
+        counts.append(pages_in(base64.b64decode(firefox.print_page())))
+    assert counts[0] <= 12
+    assert all(counts[0] < count for count in counts[1:]), counts

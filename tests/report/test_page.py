@@ -84,11 +84,11 @@ def test_users_text_stays_text(visit):
     for figure in (tab.locator("[data-picture]").first, tab.locator("[data-picture]").last):
         figure.focus()
         assert "<img src=x" in tab.locator(".readout").inner_text()
-    for place in (".papers", ".alike", ".splits", ".forest", ".sizes", ".filtered", ".its-code", "dd .data"):
+    for place in (".found", ".papers", ".alike", ".splits", ".forest", ".sizes", ".filtered", ".its-code", "dd .data"):
         assert "<img" in tab.locator(place).first.text_content()
     assert tab.locator("a[href^=javascript]").count() == 0
     assert HOSTILE[:40] in tab.locator(".caveat").first.inner_text()
-    assert (tab.locator("img").count(), tab.locator("script").count()) == (0, 2)
+    assert (tab.locator("img").count(), tab.locator("script").count()) == (0, 1)
 
 
 @pytest.mark.parametrize("which", ["reports", "tests/samples/results-v1.json"])
@@ -115,6 +115,7 @@ def large(monkeypatch):
 def test_a_large_table_opens_with_its_first_rows_and_gives_the_rest_to_a_search_a_button_and_a_printer(visit, large):
     tab = visit(large)
     assert len(listed(tab)) == 38
+    tab.fill("[name=q]", "claim")
     tab.emulate_media(media="print")
     assert len(listed(tab)) == 50
     tab.emulate_media(media="screen")

@@ -142,7 +142,7 @@ def test_a_claim_gets_its_figures_without_plotting_code_and_can_attach_its_own(p
     project.run(report=True).assert_outcomes(passed=1)
     assert sorted(each["kind"] for each in project.json()["attachments"].values()) == ["heatmap", "image", "table"]
     html = (project.path / "out/index.html").read_text()
-    assert (html.count("data:image/png"), html.count("<td>L0H0<td>0.5")) == (2, 1)
+    assert (html.count("data-picture='"), html.count("<td>L0H0<td>0.5")) == (2, 1)
 
 
 def test_results_display_in_a_notebook_as_tables_and_plots(one):
@@ -167,6 +167,8 @@ def test_results_display_in_a_notebook_as_tables_and_plots(one):
         ((0.48, 0.499), ">", [0.5], "smaller, 2.1% short of the threshold"),
         ((-0.04, 0.04), ">", [0.5], "absent"),
         ((-0.4, -0.2), ">", [0.5], "reversed"),
+        ((-0.15, 0.13), ">", [0.5], "absent"),
+        ((-0.1, 0.4), ">", [0.5], "absent or smaller"),
         ((-0.4, 0.1), ">", [0.5], "absent or reversed"),
         ((0.1, 0.3), "<", [0], "reversed"),
         ((-0.3, -0.2), "<", [-1], "smaller, 75% short of the threshold"),

@@ -1,11 +1,11 @@
 // What a figure says under the pointer or the keyboard. A circuit's node also lights its edges, and lists them all.
-let pictures;
+const pictures = new WeakMap();
 function valuesOf(svg) {
-  pictures ??= JSON.parse(document.getElementById("values").textContent);
-  const own = pictures[svg.dataset.picture], grid = own.grid;
+  if (!pictures.has(svg)) pictures.set(svg, JSON.parse(svg.dataset.picture));
+  const own = pictures.get(svg), grid = own.grid;
   const along = (axis, index, count) => grid.from[axis] + ((grid.to[axis] - grid.from[axis]) * (index + 0.5)) / count;
   const column = (x) => `${grid.names[1]} ${x}${grid.ticks ? `, the token “${grid.ticks[x]}”` : ""}`;
-  own.spots ??= (grid?.values ?? []).flatMap((row, y) => row.map((value, x) => [
+  if (grid && !own.spots.length) own.spots = grid.values.flatMap((row, y) => row.map((value, x) => [
     along(0, x, row.length), along(1, y, grid.values.length), `${grid.names[0]} ${y}, ${column(x)}: ${value ?? "not measured"}`]));
   return own;
 }
@@ -48,7 +48,7 @@ function place(x, y, leftward) {
   Object.assign(readout.style, { left: `${left}px`, top: `${Math.max(0, Math.min(y + 14, screen.clientHeight - height))}px` });
 }
 
-let at = 0, pinned = null;
+let at = 0, pinned = null, byKeyboard = false;
 function clear() {
   pinned = null;
   for (const each of [readout, ring, lit]) each.remove();
@@ -72,6 +72,7 @@ function read(event) {
   }
   // A click keeps a node chosen, so that a long list can be scrolled.
   if (event.type === "pointerdown") pinned = own.edges && svg;
+  byKeyboard = svg.matches(":focus-visible") && !event.type.startsWith("pointer");
   const [x, y, text] = spots[at];
   Object.assign(ring.style, { left: `${x * box.width}px`, top: `${y * box.height}px` });
   lit.remove();
@@ -81,3 +82,23 @@ function read(event) {
   place(box.x + x * box.width, box.y + y * box.height, x < 0.5);
 }
 for (const type of ["pointermove", "pointerdown", "focusin", "keydown"]) addEventListener(type, read);
+// The readout is fixed to the screen, so it would stay behind. The focus scrolls its own figure into view, and keeps it.
+addEventListener("scroll", ({ target }) => {
+  if (target === readout || !readout.isConnected) return;
+  if (byKeyboard) read({ type: "focusin", target: document.activeElement });
+  else clear();
+}, true);
+
+addEventListener("click", ({ target }) => {
+  if (!target.matches(".save")) return;
+  clear();
+  const shown = target.closest("figure").querySelector("svg"), svg = shown.cloneNode(true), name = svg.getAttribute("aria-label");
+  // A figure that the page's style sheet paints takes its paint along.
+  const originals = svg.dataset.picture ? [] : all("*", shown), copies = all("*", svg);
+  for (const [index, each] of originals.entries())
+    for (const key of ["fill", "stroke", "stroke-dasharray", "font"]) copies[index].style.setProperty(key, getComputedStyle(each).getPropertyValue(key));
+  svg.removeAttribute("data-picture");
+  svg.prepend(Object.assign(drawn("title", {}), { textContent: name }));
+  const href = URL.createObjectURL(new Blob([new XMLSerializer().serializeToString(svg)], { type: "image/svg+xml" }));
+  made("a", { href, download: `${name.replace(/[^\p{L}\p{N}]+/gu, "-").slice(0, 80).replace(/^-|-$/g, "") || "figure"}.svg` }).click();
+});

@@ -16,21 +16,34 @@ function showAll() {
 }
 more.querySelector("button").addEventListener("click", showAll);
 
-// A search reads a claim's row and its details, whether or not they are unfolded. "GPT-2" finds gpt2.
-const squeezed = (text) => text.toLowerCase().replaceAll("-", ""), searched = new Map();
-function textOf(body) {
-  if (!searched.has(body)) {
-    const own = details.get(body.dataset.claim), folded = own.querySelector("noscript");
+// A search reads what a reader sees: a claim's row, its paper's heading, and the prose of its details. A passage of that
+// prose which matches is then shown in the row. "GPT-2" finds gpt2.
+const squeezed = (text) => text.toLowerCase().replaceAll("-", ""), passages = new Map();
+function proseOf(claim) {
+  if (!passages.has(claim)) {
+    const own = details.get(claim), folded = own.querySelector("noscript");
     const inside = folded ? new DOMParser().parseFromString(folded.textContent, "text/html").body : own;
-    searched.set(body, squeezed(`${body.textContent} ${body.dataset.words} ${inside.textContent}`));
+    passages.set(claim, all("section > p:not(.faint, :has(code)), .cell > div > p", inside).map((each) => each.textContent.replace(/\s+/g, " ")));
   }
-  return searched.get(body);
+  return passages.get(claim);
 }
 
-function hasVerdict(body, verdict) {
-  if (verdict !== "disagree") return body.querySelector(`[data-verdict="${verdict}"]:not([hidden])`);
-  const has = (row, each) => row.querySelector(`[data-verdict="${each}"]:not([hidden], .planted)`);
-  return [...body.rows].some((row) => has(row, "supported") && has(row, "refuted"));
+function matches(body, words) {
+  for (const earlier of all(".passage", body)) earlier.remove();
+  if (!words.length) return true;
+  const heading = table.querySelector(`.topic[data-paper="${body.dataset.paper}"]`);
+  const row = squeezed([heading, ...all(":is(th, td):not([hidden])", body)].map((each) => each.textContent).join(" "));
+  const elsewhere = words.filter((word) => !row.includes(word)).map((word) => proseOf(body.dataset.claim).find((text) => squeezed(text).includes(word)));
+  if (elsewhere.includes(undefined)) return false;
+  for (const text of new Set(elsewhere)) body.rows[0].cells[0].append(Object.assign(document.createElement("small"), { className: "passage", textContent: text }));
+  return true;
+}
+
+function hasCell(body, { verdict, stage }) {
+  const has = (within, each, more = "") =>
+    within.querySelector(`[data-verdict${each && `="${each}"`}]${stage && `[data-stage="${stage}"]`}:not([hidden]${more})`);
+  if (verdict !== "disagree") return has(body, verdict);
+  return [...body.rows].some((row) => ["supported", "refuted"].every((each) => has(row, each, ", .planted, [data-spans]")));
 }
 
 const chosen = () => [...new FormData(form)].filter(([, value]) => value);
@@ -47,12 +60,12 @@ function filter() {
   const claims = bodies.filter((body) => body.dataset.claim), keys = new Map();
   for (const body of claims) {
     const cells = all("[data-verdict]:not([hidden])", body), own = body.dataset;
-    const controls = cells.map((cell) => cell.dataset.control).filter(Boolean);
+    const controls = cells.flatMap((cell) => cell.dataset.control?.split(" ") ?? []);
     body.hidden = details.get(own.claim).hidden = !(
-      words.every((word) => textOf(body).includes(word)) && ["outcome", "paper"].every((key) => ["", own[key]].includes(state[key]))
-      && (!columns.length || cells.length) && (!state.verdict || hasVerdict(body, state.verdict))
+      matches(body, words) && ["outcome", "paper", "amended"].every((key) => ["", own[key]].includes(state[key]))
+      && (!columns.length || cells.length) && (!(state.verdict || state.stage) || hasCell(body, state))
       && (!state.control || controls.includes(state.control) || (state.control === "none" && !controls.length)));
-    const first = (key) => Math.min(ORDER.length, ...cells.map((cell) => ORDER.indexOf(cell.dataset[key])));
+    const first = (key) => Math.min(ORDER.length, ...cells.map((cell) => ORDER.indexOf(cell.dataset[key]?.split(" ")[0])));
     keys.set(body, { outcome: ORDER.indexOf(own.outcome), claim: body.rows[0].cells[0].textContent.toLowerCase(), model: first("verdict"), control: first("control") }[state.sort]);
   }
   const shown = claims.filter((body) => !body.hidden), papers = new Set(shown.map((body) => body.dataset.paper));
@@ -65,6 +78,7 @@ function filter() {
   const named = narrowing.map(([name, value]) => `${name}: ${form.elements[name].selectedOptions?.[0].text ?? value}`);
   notice.textContent = `This view is filtered, by ${named.join("; ")}. Its table has ${shown.length} of ${claims.length} claims.`;
   notice.hidden = !narrowing.length;
+  document.documentElement.classList.toggle("narrowed", narrowing.length > 0);
 }
 
 // The address is always the view: its query is the filters, and its fragment is what was last gone to.
@@ -83,10 +97,7 @@ function filtered(event) {
 
 // A large page keeps each claim's details as text until they are wanted.
 function unfold(folded) {
-  if (!folded) return;
-  const owner = folded.closest(".claim");
-  folded.outerHTML = folded.textContent;
-  for (const svg of owner ? all("[data-picture]", owner) : []) unfold(document.getElementById(`folded-${svg.dataset.picture}`));
+  if (folded) folded.outerHTML = folded.textContent;
 }
 
 function found(id) {
@@ -117,6 +128,7 @@ function land() {
     history.replaceState(null, "", address(location.hash));
   }
   if (beyond(target)) showAll();
+  unfold(target.closest("summary")?.parentElement.querySelector(":scope > noscript"));
   for (let each = target; (each = each.parentElement.closest("details")); ) each.open = true;
   fill(target);
   target.scrollIntoView();
@@ -130,7 +142,15 @@ function follow() {
   }
   typing = false;
   filter();
-  land();
+  if (!history.state) return land();
+  table.parentElement.scrollTo(...history.state.table);
+  scrollTo(...history.state.page);
+}
+
+// Back comes to the place that was left, also within the table, and not to the heading that the address names.
+function keepPlace() {
+  const { scrollLeft, scrollTop } = table.parentElement;
+  history.replaceState({ page: [scrollX, scrollY], table: [scrollLeft, scrollTop] }, "");
 }
 
 async function copy(button, text) {
@@ -138,13 +158,21 @@ async function copy(button, text) {
   button.textContent = copied ? "Copied" : button.value ? "It is now the address" : "Selected";
 }
 
+history.replaceState(null, "");
 follow();
 form.addEventListener("input", filtered);
 form.addEventListener("reset", (event) => setTimeout(filtered, 0, event));
 form.addEventListener("submit", (event) => event.preventDefault());
 addEventListener("popstate", follow);
-addEventListener("click", ({ target }) => {
-  if (target.closest("a")?.href === location.href) land();
+addEventListener("click", (event) => {
+  const { target } = event, link = target.closest("a");
+  if (link?.pathname === location.pathname) keepPlace();
+  if (link?.href === location.href) land();
+  if (link?.closest(".square") && !(event.ctrlKey || event.metaKey)) {
+    event.preventDefault();
+    history.pushState(null, "", link.href);
+    follow();
+  }
   if (target.matches(".copy")) {
     getSelection().selectAllChildren(target.previousElementSibling);
     copy(target, target.previousElementSibling.textContent);

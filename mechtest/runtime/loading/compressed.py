@@ -42,6 +42,7 @@ def _plain(name: str, place: str, module: nn.Module) -> nn.Module | None:
     weight = vars(module)["_parameters"].get("weight")
     if hasattr(weight, "__tensor_flatten__") and not getattr(weight, "act_quant_kwargs", None):
         plain = copy.deepcopy(module, {id(weight): nn.Parameter(weight.dequantize(), requires_grad=False)})
+        vars(plain).pop("extra_repr", None)  # torchao's own, which would count as a user's code.
         if _multiplies_alike(module, plain):
             return plain
     elif not (hasattr(weight, "__tensor_flatten__") or type(module).__module__.startswith("torch.ao.")):
