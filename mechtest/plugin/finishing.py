@@ -170,4 +170,4 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: p
             text = render(ledger.results, width, colour=terminalreporter.hasmarkup, verbose=verbose, closing=closing)
             terminalreporter.write(text)
         for message in ledger.messages:
-            terminalreporter.write_line(wrapped(message, width))
+            terminalreporter.line(wrapped(message, width))

@@ -132,5 +132,6 @@ def check_applied(cell: Cell, case: Case) -> None:
 
 def pytest_report_collectionfinish(items: list[pytest.Item]) -> list[str]:
     cases = (item.stash[CASE] for item in items if CASE in item.stash)
-    grids = [case.blank.claim for case in cases if case.declared.crossed and case.role in (Role.CELL, Role.ALTERNATIVE)]
-    return [f"The crossed alternatives of {claim} give {n} cells." for claim, n in Counter(grids).items() if n > 1]
+    others = [case.blank for case in cases if case.declared.crossed and case.role is Role.ALTERNATIVE]
+    grids = Counter(cell.claim for cell in others) + Counter(key[0] for key in {cell.key for cell in others})
+    return [f"The crossed alternatives of {claim} give {n} cells." for claim, n in grids.items()]

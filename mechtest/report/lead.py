@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from mechtest.core import Verdict
 from mechtest.report.layout import Matrix
-from mechtest.report.papers import KINDS, Answer
+from mechtest.report.papers import KINDS, MATCHED, MISSED, OTHER_SIZE, SIGN_ONLY, Answer
 from mechtest.report.words import counted, ratio, word
 from mechtest.results.cells import TESTED, Cell, Claim, Judged
 
@@ -58,7 +58,7 @@ def _of_papers(papers: list[Answer]) -> Iterator[Sentence]:
 
     if not any(paper.headlines for paper in papers):
         return
-    matched, signs, unsure, untested = map(among, ("matched", "sign only", "undecided", "untested"))
+    matched, signs, unsure, untested = map(among, (MATCHED, SIGN_ONLY, "undecided", "untested"))
     if held := matched + signs:
         confirmed = sum(all(claim.stage == "confirmed" for claim in paper.headlines) for paper in held)
         yield Sentence(
@@ -69,7 +69,7 @@ def _of_papers(papers: list[Answer]) -> Iterator[Sentence]:
             f"{len(matched)}{':' if matched else '.'}",
             matched,
         )
-    if missed := among("smaller or larger", "not reproduced"):
+    if missed := among(OTHER_SIZE, MISSED):
         yield Sentence(f"{len(missed)} {_are(missed)} not reproduced,", " on at least one of their own models:", missed)
     if unsure:
         yield Sentence(f"{len(unsure)} {_are(unsure)} undecided:", "", unsure)

@@ -11,11 +11,13 @@ from mechtest.results.universality import REPRODUCTIONS, SHOWN
 
 _STANDINGS = ("reproduced", "untested", "undecided", "not_reproduced")
 #: What papers are counted by.
+MATCHED, SIGN_ONLY = "reproduced (matched)", "reproduced (sign only)"
+OTHER_SIZE, MISSED = "not reproduced (other size)", "not reproduced (bar missed)"
 KINDS = {
-    "matched": "A published figure is matched",
-    "smaller or larger": "The effect is there, and its size is not the published one",
-    "sign only": "A sign, a threshold or part of a figure is shown",
-    "not reproduced": "It is refuted on a model that the paper studied",
+    MATCHED: "A published figure is matched",
+    SIGN_ONLY: "A sign, a threshold or part of a figure is shown",
+    OTHER_SIZE: "The effect is there, and is smaller or larger than the published one",
+    MISSED: "It is refuted in another way, on a model that the paper studied",
     "undecided": "It is inconclusive there, or it also passes in a wrong version",
     "untested": "It has not run on any model that the paper studied",
 }
@@ -75,9 +77,9 @@ class Answer:
         """One of `KINDS`."""
         result, shown = (self.weakest.reproduction, self.weakest.shown) if self.weakest else ("untested", "")
         if result == "reproduced":
-            return "matched" if shown == "matched" else "sign only"
+            return MATCHED if shown == "matched" else SIGN_ONLY
         if result == "not_reproduced":
-            return "smaller or larger" if shown in ("smaller", "larger") else "not reproduced"
+            return OTHER_SIZE if shown in ("smaller", "larger") else MISSED
         return result
 
     @property

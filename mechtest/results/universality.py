@@ -21,7 +21,7 @@ REPRODUCTIONS = {
     "reproduced": "reproduced",
     "not_reproduced": "not reproduced",
     "undecided": "undecided",
-    "untested": "not yet reproduced",
+    "untested": "untested",
 }
 
 #: What a claim's cells in scope showed, from the strongest reproduction to the weakest, and then the ways to miss.

@@ -72,7 +72,7 @@ def test_a_paper_stands_by_its_headlines_alone(project):
     )
     project.run("--mech-models=a", report=True)
     standings = {answer.title: answer.standing for answer in answers(Matrix(read_results(project.path / "out")))}
-    others = {"Side": "no headline is named", "Far": "not yet reproduced", "Both": papers["Sign"][1]}
+    others = {"Side": "no headline is named", "Far": "untested", "Both": papers["Sign"][1]}
     assert standings == {title: words for title, (_, words) in papers.items()} | others
     for name in ("index.html", "summary.md"):
         assert all(words in (project.path / "out" / name).read_text() for words in standings.values())

@@ -64,7 +64,7 @@ def test_only_the_cells_in_scope_say_whether_a_paper_is_reproduced(project):
         def test_far(model): assert level(model) > -1
     """)
     project.run("--mech-models=a,b,c", "--mech-update", report=True).stdout.fnmatch_lines(
-        ["On the papers' own models: 1 reproduced, 1 not reproduced, 1 undecided, 1 not yet reproduced."]
+        ["On the papers' own models: 1 reproduced, 1 not reproduced, 1 undecided, 1 untested."]
     )
     results = project.json()
     assert [(each["reproduction"], each["outcome"]) for each in results["claims"]] == [

@@ -25,7 +25,14 @@ def test_papers_are_counted_by_the_standing_of_their_headlines(project):
     )
     project.run("--mech-models=a", report=True)
     text = catalogue(read_results(project.path / "out"))
-    counts = {"matched": 1, "smaller or larger": 2, "sign only": 1, "not reproduced": 1, "undecided": 1, "untested": 1}
+    counts = {
+        "reproduced (matched)": 1,
+        "reproduced (sign only)": 1,
+        "not reproduced (other size)": 2,
+        "not reproduced (bar missed)": 1,
+        "undecided": 1,
+        "untested": 1,
+    }
     assert [kind for kind, count in counts.items() if f"| {kind} | {count} |" not in text] == []
     assert "mechtest run test_claims.py --mech-models lab/large" in text
 
