@@ -18,11 +18,12 @@ from mechtest.plugin.settings import OPTIONS
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TOYS = re.search(r"## Train a toy.*?\n(?=## )", (ROOT / "docs/how-to.md").read_text(), re.DOTALL)[0]
+MODULES = re.search(r"## Test any torch module.*?\n(?=## )", (ROOT / "docs/how-to.md").read_text(), re.DOTALL)[0]
 
 
 def blocks(page, language):
-    """Of a page, all but those on toys, which need other models."""
-    text = page if isinstance(page, str) else page.read_text().replace(TOYS, "")
+    """Of a page, all but those on toys and on torch modules, which need other models."""
+    text = page if isinstance(page, str) else page.read_text().replace(TOYS, "").replace(MODULES, "")
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
@@ -35,9 +36,19 @@ def test_the_how_to_trains_a_toy_and_claims_over_its_seeds(project):
 
 
 @pytest.mark.slow
+@pytest.mark.rehearsal
+def test_the_how_to_gives_a_classifier_and_an_encoder_decoder_their_columns(project):
+    builders, claims = blocks(MODULES, "python")
+    project.pytester.makepyfile(encoders=builders, test_encoders=claims)
+    project.pytester.makepyprojecttoml(blocks(MODULES, "toml")[0])
+    project.run("--mech-models=sentiment,t5", report=True).assert_outcomes(passed=2)
+    assert project.json()["claims"][0]["outcome"] == "pass"
+
+
+@pytest.mark.slow
 def test_every_example_runs_and_its_claims_get_verdicts(project):
     for page in PAGES:
-        if page.stem != "tutorial":
+        if page.stem not in ("tutorial", "gating"):
             (project.path / f"test_{page.stem.replace('-', '_')}.py").write_text("\n\n".join(blocks(page, "python")))
     with (project.path / "test_how_to.py").open("a") as file:
         file.write("\ndef test_the_first_look(): assert len(look().tokens) == 4\n")
