@@ -130,8 +130,8 @@ class Matrix:
         """A sentence on how many of the models each claim was really tested on."""
         ran = sorted(self.models_run(claim) for claims in self.papers.values() for claim in claims) or [0]
         if ran[0] == ran[-1]:
-            return f"Each claim ran on {ran[0]}."
-        return f"A claim ran on {ran[0]} to {ran[-1]} of them; the median is {median_low(ran)}."
+            return f"Each claim ran on {counted(ran[0], 'model')}."
+        return f"A claim ran on {ran[0]} to {ran[-1]} models; the median is {median_low(ran)}."
 
     def name(self, cell: Cell) -> str:
         """The model of a cell, or the models that it spans."""

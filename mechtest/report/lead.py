@@ -65,12 +65,13 @@ def _of_papers(papers: list[Answer]) -> Iterator[Sentence]:
             f"{len(held)} of {counted(len(papers), 'paper')} {_are(held)} reproduced:",
             " the main finding cleared its bar on those of the paper's own models that we ran "
             f"({confirmed} confirmed, {len(held) - confirmed} exploratory). For {len(signs)}, that bar is only a sign, "
-            "a number of ours or part of the published effect. The published figure itself is matched for "
+            "a threshold or part of the published effect. The published figure itself is matched for "
             f"{len(matched)}{':' if matched else '.'}",
             matched,
         )
     if missed := among(OTHER_SIZE, MISSED):
-        yield Sentence(f"{len(missed)} {_are(missed)} not reproduced,", " on at least one of their own models:", missed)
+        detail = " on at least one of their own models. Their rows say whose bar it was, and how our test differs:"
+        yield Sentence(f"{len(missed)} {_are(missed)} not reproduced,", detail, missed)
     if unsure:
         yield Sentence(f"{len(unsure)} {_are(unsure)} undecided:", "", unsure)
     if untested:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from mechtest.core import Verdict
 from mechtest.report.layout import Matrix
-from mechtest.report.words import bar, counted, quantity, reproduction
-from mechtest.results.cells import TESTED, Cell, Claim, Judged
+from mechtest.report.words import bar, counted, quantity, reproduction, verdict_counts
+from mechtest.results.cells import Cell, Claim, Judged
 from mechtest.results.universality import REPRODUCTIONS, SHOWN
 
 _STANDINGS = ("reproduced", "untested", "undecided", "not_reproduced")
@@ -53,8 +53,18 @@ class Answer:
 
     @property
     def bar(self) -> str:
-        claim = next((claim for claim in self.claims if self.cell and claim.id == self.cell.claim), None)
-        return bar(claim, [self.ours]) if claim and self.ours else ""
+        return bar(self.claim, [self.ours]) if self.claim and self.ours else ""
+
+    @property
+    def claim(self) -> Claim | None:
+        """That of `cell`."""
+        return next((claim for claim in self.claims if self.cell and claim.id == self.cell.claim), None)
+
+    @property
+    def own_extent(self) -> str:
+        """How that claim came out on all of the paper's models, where `cell` is only one of several."""
+        cells = [cell for cell in self.own if self.cell and cell.claim == self.cell.claim]
+        return _extent(cells, "model") if cells[1:] else ""
 
     @property
     def weakest(self) -> Claim | None:
@@ -99,17 +109,19 @@ class Answer:
         """What our figure is. It may measure something else than the paper's, unless it was held against that."""
         if self.ours is None:
             return ""
-        apart = self.lead and self.lead.published and self.ours.published is None
+        apart = self.lead and self.lead.threshold_from != "paper" and self.ours.published is None
         return quantity(self.ours.name) + ", which was not judged against that figure" * bool(apart)
 
     @property
     def extent(self) -> str:
-        counts, models = Counter(cell.verdict for cell in self.others), models_met(self.others)
-        verdicts = ", ".join(f"{counts[verdict]} {verdict}" for verdict in TESTED if counts[verdict])
-        return f"{verdicts}, on {counted(models, 'other model' if self.on_its_models else 'model')}" if counts else ""
+        return _extent(self.others, "other model" if self.on_its_models else "model") if self.others else ""
 
     def share(self, verdict: Verdict) -> int:
         return sum(cell.verdict is verdict for cell in self.others)
+
+
+def _extent(cells: list[Cell], noun: str) -> str:
+    return f"{verdict_counts(cell.verdict for cell in cells)}, on {counted(models_met(cells), noun)}"
 
 
 def models_met(cells: list[Cell]) -> int:

@@ -65,9 +65,11 @@ def tally(cells: Iterable[Cell]) -> str:
 
 def stages(cells: Iterable[Cell]) -> str:
     """A sentence on some cells."""
-    counts = Counter(cell.stage for cell in cells if cell.verdict in TESTED)
+    tested = [cell for cell in cells if cell.verdict in TESTED]
+    counts = Counter(cell.stage for cell in tested)
     if len(counts) == 1:
-        return f"Stage: {min(counts)} ({STAGES[min(counts)]})."
+        holds = all(cell.verdict is Verdict.SUPPORTED for cell in tested)
+        return f"Stage: {words.stage(min(counts), holds)} ({STAGES[min(counts)]})."
     return (
         f"Stages: {counts['confirmed']} from confirmation runs, {counts['exploratory']} exploratory." if counts else ""
     )

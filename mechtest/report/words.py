@@ -54,6 +54,12 @@ def ratio(judged: Judged) -> Judged | None:
     return Judged(value, low, high, judged.n, threshold=bounds, verdict=judged.verdict)
 
 
+def division(judged: Judged) -> str:
+    """What `ratio` divides, as in "That is 1.18 over 1.045, each counted from 1." """
+    start = f", each counted from {plain(judged.no_effect, 4)}" if judged.no_effect else ""
+    return f"That is {plain(judged.value, 3)} over {plain(judged.published or 0, 4)}{start}."
+
+
 def bar(claim: Claim, evidence: Iterable[Judged]) -> str:
     """Whose threshold it is. A share of a published figure is ours, whoever's the figure is."""
     bars = []
@@ -168,7 +174,11 @@ def brief(cell: Cell, *, interval: bool = False) -> str:
 
 
 def robustness(cell: Cell) -> str:
-    """As in "3 supported, 1 inconclusive, 2 reversed", over the alternative settings."""
-    counts = Counter(cell.alternatives.values())
-    names = {verdict: "reversed" if verdict is Verdict.REFUTED else word(verdict) for verdict in Verdict}
-    return ", ".join(f"{counts[verdict]} {name}" for verdict, name in names.items() if counts[verdict])
+    """Its verdicts under the alternative settings."""
+    return verdict_counts(cell.alternatives.values())
+
+
+def verdict_counts(verdicts: Iterable[Verdict]) -> str:
+    """As in "3 supported, 2 refuted, 1 inconclusive"."""
+    counts = Counter(verdicts)
+    return ", ".join(f"{counts[verdict]} {word(verdict)}" for verdict in Verdict if counts[verdict])

@@ -101,10 +101,9 @@ def shown(claim: Claim, cells: Sequence[Cell]) -> str:
 
 
 def _basis(claim: Claim, cell: Cell) -> str:
-    if any(judged.is_match for judged in cell.evidence):
-        return "matched"
-    if any(judged.published is not None and judged.threshold != [judged.null] for judged in cell.evidence):
-        return "part"
+    held = [judged for judged in cell.evidence if judged.published is not None and judged.threshold != [judged.null]]
+    if held:
+        return "matched" if all(judged.is_match for judged in held) else "part"
     beyond_chance = any(judged.threshold != [judged.no_effect] for judged in cell.evidence)
     return "threshold" if claim.threshold_from != "sign" and (beyond_chance or not cell.evidence) else "sign"
 

@@ -55,6 +55,10 @@ def test_a_paper_stands_by_its_headlines_alone(project):
     papers = {
         "Matched": ("near(1).matches(1)", "reproduced (its figure is matched; exploratory)"),
         "Half": ("near(2).replicates(1)", "reproduced (part of its figure is shown, with no upper bound; exploratory)"),
+        "One of two": (
+            "near(1).matches(1) & near(0.7).replicates(1)",
+            "reproduced (part of its figure is shown, with no upper bound; exploratory)",
+        ),
         "Sign": ("near(1) > 0", "reproduced (only a sign is shown; exploratory)"),
         "Twice": ("near(2).matches(1)", "not reproduced (the effect is there, and larger than published; exploratory)"),
         "Less": ("near(0.4).matches(1)", "not reproduced (the effect is smaller than published; exploratory)"),

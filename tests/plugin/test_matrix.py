@@ -186,7 +186,7 @@ def test_alternatives_are_counted_but_only_the_main_setting_gives_the_verdict(pr
         "level=-1": "refuted",
         "seed=7": "refuted",
     }
-    result.stdout.fnmatch_lines(["*1 supported, 2 reversed, 1 inconclusive"])
+    result.stdout.fnmatch_lines(["*1 supported, 2 refuted, 1 inconclusive"])
 
 
 def test_using_the_bridge_without_changing_it_costs_no_reload(project, loads):

@@ -47,6 +47,19 @@ def test_it_leads_with_findings_that_are_made_from_the_cells_and_with_each_ratio
     assert visit(refuted).locator(".found li b").first.inner_text() == "1 is not reproduced,"
 
 
+def test_a_paper_that_is_not_reproduced_shows_its_tests_limits_and_all_its_own_models(visit, built):
+    tab = visit(path=built)
+    missed = [claim for claim in RESULTS.claims if claim.headline and claim.reproduction == "not_reproduced"]
+    assert missed
+    for claim in missed:
+        row = tab.locator(f"#answer-{anchor(claim.paper.title)}").inner_text()
+        own = Counter(it.verdict for it in standing_cells(RESULTS.cells) if it.claim == claim.id and it.in_scope)
+        assert claim.caveat in row
+        assert f"{own[Verdict.SUPPORTED]} supported, {own[Verdict.REFUTED]} refuted" in row
+    labels = tab.locator(".ratios th").all_inner_texts()
+    assert len(set(labels)) == len(labels)
+
+
 def test_stage_and_wrong_versions_show_without_colour_also_in_print_and_amendments_go_with_verdicts(visit, built):
     tab = visit(path=built)
     tab.emulate_media(media="print")
