@@ -62,7 +62,7 @@ def decide(test: Callable[[Prompts], Evidence], prompts: Prompts, *, start: int 
             try:
                 evidence = _look(test, first(np.concatenate(order[:count])), witness)
             except NotApplicable:
-                if count == counts[-1] or given.final:
+                if count == counts[-1]:
                     raise
                 continue
             evidence = evidence.map_comparisons(partial(_at_level, witness.alpha / level, count < counts[-1]))

@@ -107,6 +107,7 @@ class Sweep:
 
     def _handed_over(self, table: Array) -> Array:
         select(self.model_shape.model, self.component, None, self.prompts)
+        self._keep_for_a_gate()
         return moved(table, rng) if (rng := stream("maybe sites", *self._identity)) else table
 
     @property
@@ -241,10 +242,13 @@ class Sweep:
         top = {self._names([index]): self.table[index] for index in self.order(-self.table, 5)}
         return notebook_html(self.name.subject, self.figure, top)
 
-    def _marked(self, role: str, indices: list[Index]) -> Attachment:
-        """The figure, with the sites that were chosen on its prompts, or tested on them."""
+    def _keep_for_a_gate(self) -> None:
         if (record := recording.current()).terms.gate:
             record.sweeps[str(self.name), self.prompts and links(self.prompts)] = self
+
+    def _marked(self, role: str, indices: list[Index]) -> Attachment:
+        """The figure, with the sites that were chosen on its prompts, or tested on them."""
+        self._keep_for_a_gate()
         prompts = f"{len(self.prompts)} {self.prompts.noun.lower()}s" if self.prompts else "the weights"
         return self.figure | {"role": role, "on": prompts, "marks": [list(index[:2]) for index in indices[:MOST_MARKS]]}
 

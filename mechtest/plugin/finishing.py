@@ -131,6 +131,14 @@ def _shard_problems(ledger: Ledger, changed: dict[Key, Departure | None]) -> lis
         for key in cell.should_have_failed
         if cell.models is None
     ]
+    if ledger.baselines and ledger.results:
+        from mechtest.report.gate import gates
+
+        problems += [
+            f"No shard gated {cell.claim} on {gate.model}. Run that model's shard again."
+            for gate in gates(ledger.results)
+            for cell in gate.missing
+        ]
     if ledger.shards.partial:
         problems.append("A shard was interrupted, so cells are missing. Run it again.")
     ran = {cell.model for cell in (*ledger.cells.values(), *ledger.measurements.values())}

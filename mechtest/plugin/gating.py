@@ -15,7 +15,7 @@ from mechtest.plugin.ledger import LEDGER, Ledger
 from mechtest.plugin.marker import CASE, TARGET, VARIANT, Role, Variant
 from mechtest.plugin.slot import SLOT
 from mechtest.report.words import counted
-from mechtest.results.cells import TESTED
+from mechtest.results.cells import TESTED, Difference, Key
 
 #: The kinds of choice that say where a mechanism is. The others are "prompts" and "stopping".
 PLACES = ("sites", "ranking", "direction")
@@ -35,6 +35,8 @@ class Run:
     vocabulary: dict[str, int]
     #: What divides alpha for its estimates, since their sample stopped early or they were chosen among several.
     looks: float
+    #: The estimates that its verdict rests on, by their ids. An `any_of` rests on one.
+    deciding: set[int]
 
     @property
     def places(self) -> dict[Choice, Any]:
@@ -45,40 +47,44 @@ class Run:
 
 #: By claim and parameters.
 RUNS = pytest.StashKey[dict[tuple[str, str], Run]]()
+#: The gated cells that may only have repeated the baseline's choice, and so must also run on their own. Each has the
+#: differences that were exactly 0, by their place.
+ECHOES = pytest.StashKey[dict[Key, dict[object, Difference]]]()
 NOT_DUE = pytest.StashKey[bool]()
 #: The items that each test function was expanded into, whether or not pytest then kept them.
 _EXPANDED = pytest.StashKey[dict[pytest.Item, list[Any]]]()
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.stash[RUNS], config.stash[_EXPANDED] = {}, {}
+    config.stash[RUNS], config.stash[ECHOES], config.stash[_EXPANDED] = {}, {}, {}
 
 
 @dataclass(frozen=True)
 class Given:
-    """Answers a gated model's choices with the baseline's. With `own_places`, only its prompts are the baseline's."""
+    """Answers a gated model's choices with the baseline's, but for the kinds that are `left` to it."""
 
     run: Run
     config: pytest.Config
-    own_places: bool
+    left: tuple[str, ...]
 
     def __call__(self, choice: Choice, own: Any) -> Any:
         model = getattr(self.config.stash.get(SLOT, None), "model", None)
-        if choice not in self.run.choices or model is None:
+        if choice not in self.run.choices or choice[0] in self.left or model is None:
             return own
         given = self.run.choices[choice]
         if choice[0] == "stopping":
-            return (replace(given[0], final=not self.own_places),)
+            return (replace(given[0], final=not self.left),)
         if choice[0] == "prompts":
-            return given if self.run.vocabulary.items() <= model.vocabulary.items() else own
-        fits = not self.own_places and choice in self.run.places and model.sizes == self.run.sizes
+            return given if self.run.estimates and self.run.vocabulary.items() <= model.vocabulary.items() else own
+        fits = choice in self.run.places and model.sizes == self.run.sizes
         return copy.copy(given) if fits else own
 
 
 def gate(item: pytest.Item) -> Callable[[Choice, Any], Any] | None:
     case = item.stash[CASE]
     if case.target.baseline and (run := item.config.stash[RUNS].get(case.blank.key[:2])):
-        return Given(run, item.config, case.variant.own_choice)
+        left = (*PLACES, "prompts") if case.blank.key in item.config.stash[ECHOES] else PLACES
+        return Given(run, item.config, left if case.variant.own_choice else ())
     return (lambda _, own: own) if item.config.stash[LEDGER].baseline else None
 
 
@@ -91,6 +97,7 @@ def skip_unless_due(item: pytest.Item) -> None:
         beside = main and main.baseline
         due = run and run.places and beside and beside.status in ("lost", "changed")
         due = due and beside and not (beside.shapes or beside.mechanism)
+        due = due or case.blank.key in item.config.stash[ECHOES]
     elif run is None:
         raise MechtestError(f"It has not run on {case.target.baseline.name} in this process. Run the gate again.")
     else:
@@ -105,12 +112,23 @@ def pytest_fixture_setup(fixturedef: pytest.FixtureDef[Any]) -> Generator[None, 
     """A fixture may pick its prompts by the model's answers. It still runs on each model, since it may be a gate."""
     value = yield
     if recording.active and recording.current().terms.gate and fixturedef.cached_result:
-        from mechtest.prompts.records import Records
-
-        if isinstance(value, Records):
-            value = recording.chosen("prompts", fixturedef.argname, value)
-            fixturedef.cached_result = (value, fixturedef.cached_result[1], None)
+        value = _with_given_prompts(value, fixturedef.argname)
+        fixturedef.cached_result = (value, fixturedef.cached_result[1], None)
     return value
+
+
+def _with_given_prompts(value: Any, fixture: str) -> Any:
+    """Also those in a tuple, as from `split`, a list or a dict. Anything with no prompts stays the same object."""
+    from mechtest.prompts.records import Records
+
+    if isinstance(value, Records):
+        return recording.chosen("prompts", fixture, value)
+    kind = type(value)
+    parts = list(value.values() if kind is dict else value if kind in (tuple, list) else ())
+    if not any(isinstance(part, Records) for part in parts):
+        return value
+    given = [_with_given_prompts(part, fixture) for part in parts]
+    return dict(zip(value, given, strict=True)) if kind is dict else kind(given)
 
 
 @pytest.hookimpl(wrapper=True)

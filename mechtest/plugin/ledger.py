@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 from collections.abc import Generator
+from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -118,10 +119,16 @@ class Ledger:
         return named[0]
 
     def change_of(self, cell: Cell, drift: float | None) -> Departure | None:
-        """How a cell differs from its finding. A gate needs none to be recorded, and its gated cells have none."""
+        """How a cell differs from its finding. A gated cell has none, and a gate needs none for its baseline."""
         change = None if cell.baseline else compare(cell, self.findings.cells.get(cell.key), drift)
-        gating = self.baseline or (self.shards and any(other.baseline for other in self.shards.cells))
-        return None if change and change.kind == "new" and gating and not self.settings.update else change
+        excused = self.baselines and (cell.model in self.baselines or cell.verdict is Verdict.SUPPORTED)
+        return None if change and change.kind == "new" and excused and not self.settings.update else change
+
+    @cached_property
+    def baselines(self) -> set[str]:
+        """Of this run, or of the shards that it merges."""
+        merged = {cell.baseline.model for cell in self.shards.cells if cell.baseline} if self.shards else set()
+        return merged | ({self.baseline.name} if self.baseline else set())
 
     def collected(self, item: pytest.Function, case: Case, claim: Claim) -> None:
         test = item.nodeid.partition("[")[0]
@@ -195,8 +202,7 @@ class Ledger:
         elif case.role in (Role.CELL, Role.ACROSS):
             self.cells[cell.key] = self.main_cells[case.blank.key] = cell
         elif main and case.role is Role.OWN_CHOICE:
-            if main.baseline and cell.baseline:
-                main.baseline.own_choice, main.baseline.mechanism = run, cell.baseline.mechanism
+            main.baseline = replace(cell.baseline, own_choice=run) if cell.baseline else main.baseline
         elif main and case.role is Role.CONTROL:
             controls.add_run(main, case.variant.control, run)
         elif main and main.verdict in TESTED:

@@ -120,6 +120,10 @@ def pytest_runtest_makereport(
         report.user_properties = list(item.user_properties)
     elif case.role is Role.MEASURE:
         failed = fails(cell, None, strict=ledger.settings.strict, update=False)
+    elif case.role is Role.OWN_CHOICE:
+        both = cell, ledger.main_cells[case.blank.key]
+        now, already = (fails(each, None, strict=ledger.settings.strict, update=False) for each in both)
+        failed = now and not already
     else:
         # An automatic control never fails a run. A declared run does if it is broken, or must fail and has not.
         wrong = (Verdict.ERROR, Verdict.SUPPORTED) if case.role is Role.CONTROL else (Verdict.ERROR,)
@@ -231,7 +235,8 @@ def _set_outcome(
         report.outcome, report.longrepr = "passed", None
     elif cell.verdict in TESTED:
         report.outcome, report.longrepr = "skipped", text
-        report.wasxfail = f"{cell.verdict}, as recorded"
+        is_baseline = cell.model in item.config.stash[LEDGER].baselines
+        report.wasxfail = f"{cell.verdict}, {'on the baseline' if is_baseline else 'as recorded'}"
     else:
         reason = printable(f"{cell.verdict.replace('_', ' ')}: {cell.model}: {cell.reason}")
         report.outcome, report.longrepr = "skipped", (str(item.path), (item.location[1] or 0) + 1, reason)

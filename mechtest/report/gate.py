@@ -44,6 +44,8 @@ class Gate(NamedTuple):
     lines: list[Line]
     #: The cells of the baseline that had no verdict, so that nothing could be held against them.
     ungated: list[Cell]
+    #: Those that had one, and that this model has no cell beside.
+    missing: list[Cell]
     #: How many claims name only other models.
     elsewhere: int
 
@@ -70,6 +72,8 @@ class Gate(NamedTuple):
         remarks = [f"The shapes differ ({text}), so each model chose its own sites." for text in shapes]
         if self.ungated:
             remarks.append(f"Not gated: {counted(len(self.ungated), 'cell')} that the baseline has no verdict on.")
+        if self.missing:
+            remarks.append(f"Not gated: {counted(len(self.missing), 'cell')} that did not run on this model.")
         if self.elsewhere:
             remarks.append(f"Not gated: {counted(self.elsewhere, 'claim')} about other models.")
         return [*(f"[{number}] {note}" for number, note in enumerate(self.notes, 1)), *remarks]
@@ -83,17 +87,24 @@ def gates(results: Results) -> list[Gate]:
             deciding = min(beside.differences, key=lambda it: STATUSES.index(it.status), default=None)
             title = statements[cell.claim] + (f" ({cell.setting})" if cell.setting else "")
             by_model.setdefault((cell.model, beside.model), []).append(Line(cell, beside, title, deciding))
+    ran_on = {name: {cell.claim for cell in results.cells if cell.model == name} for _, name in by_model}
     found = [
         Gate(
             model,
             baseline,
             sorted(lines, key=lambda line: STATUSES.index(line.beside.status)),
             [cell for cell in results.cells if cell.model == baseline and cell.verdict not in TESTED],
-            sum(bool(claim.not_run) for claim in results.claims),
+            _missing([cell for cell in results.cells if cell.model == baseline], lines),
+            sum(claim.id not in ran_on[baseline] for claim in results.claims),
         )
         for (model, baseline), lines in by_model.items()
     ]
     return sorted(found, key=lambda each: STATUSES.index(each.lines[0].beside.status))
+
+
+def _missing(of_baseline: list[Cell], lines: list[Line]) -> list[Cell]:
+    gated = {line.cell.key[:2] for line in lines}
+    return [cell for cell in of_baseline if cell.verdict in TESTED and cell.key[:2] not in gated]
 
 
 def shown(it: Difference, value: float) -> str:

@@ -186,6 +186,95 @@ def test_directions_prompts_and_a_shared_fixtures_sites_are_the_baselines(gated,
         assert first == given != own
 
 
+def test_what_would_only_repeat_the_baselines_choice_is_judged_on_the_models_own(gated):
+    claims = """
+    @pytest.fixture
+    def head(model): return attribute(model, DISCOVER, 'heads').top(1, layers=[1])[0]
+    @pytest.fixture
+    def solved(model): return ALL[:9] if model.name == 'permuted' else ALL
+    @claim('By an overlap')
+    def test_overlap(model, head): assert Circuit([head]).overlap(['L1H2']) > 0.5
+    @claim('By a plain fact beside evidence')
+    def test_fact(model, head):
+        assert head == 'L1H2'
+        assert near(len(model.name) / 1e5 + 1) > 0
+    @claim('By a cosine')
+    def test_cosine(model):
+        direction = fit_direction(model, Texts([pair.clean for pair in DISCOVER]), 'L1.z', method='pca')
+        assert exact(np.square(direction.vectors[0][:8]).sum(), sites=['L1.z']) > 0
+    @claim('By a count')
+    def test_count(model, solved): assert len(solved) > 30
+    @claim('By a share')
+    def test_share(model, solved): assert exact(len(solved) / 36) > 0.8
+    """
+    code, cells = gated(claims, "rounded,permuted")
+    assert code == 1
+    assert {key: status for key, status in statuses(cells).items() if status != "kept"} == {
+        (claim, "permuted"): "changed" if claim == "cosine" else "lost"
+        for claim in ("overlap", "fact", "cosine", "count", "share")
+    }
+    (difference,) = cells["overlap", "permuted"]["baseline"]["differences"]
+    assert (difference["before"], difference["after"]) == (1, 0)
+    assert [gated(claims, model, "--mech-strict", "-k", "overlap")[0] for model in ("rounded", "permuted")] == [0, 1]
+
+
+def test_sites_that_are_picked_by_hand_and_not_named_are_not_kept_once_their_sweep_has_changed(gated):
+    claims = """
+    @claim('By hand')
+    def test_hand(model):
+        head = f"L1H{attribute(model, DISCOVER, 'heads').values[1].argmax()}"
+        assert Circuit([head]).faithfulness(model, CONFIRM, ablation='zero') > -100
+    """
+    assert list(statuses(gated(claims, "permuted,rounded")[1]).values()) == ["unclear", "kept"]
+
+
+def test_a_healthy_model_is_not_failed_by_an_idle_alternative_a_small_look_or_a_split(gated):
+    claims = """
+    @claim('One of two')
+    def test_any(model):
+        rng, shift = np.random.default_rng(0), 0.001 * (model.name != 'c')
+        big, idle = (mean(rng.normal(level, 0.005, 50) + shift * rng.normal(1, 0.2, 50)) for level in (0.8, 0))
+        assert any_of([idle > 0.3, big > 0.3])
+    @claim('It needs enough of a kind')
+    def test_look(model):
+        def test(some):
+            if len(some) == 16 and model.name != 'c': raise NotApplicable('too few wrong answers')
+            return mean(some) > 0
+        assert decide(test, np.random.default_rng(0).normal(5, 1, 400))
+    @pytest.fixture
+    def halves(model): return (ALL[:30] if model.name == 'c' else ALL[5:]).split()
+    @claim('On a half')
+    def test_half(model, halves): assert attribute(model, halves[0], 'heads')['L0H1'] < 0
+    """
+    code, cells = gated(claims, "same")
+    assert (code, cells["look", "same"]["verdict"]) == (0, "supported")
+    assert [statuses(cells)[claim, "same"] for claim in ("any", "half")] == ["kept", "kept"]
+
+
+def test_a_claim_that_never_ran_on_the_baseline_still_fails_where_it_is_refuted(gated):
+    claims = HEAD + "\n    @claim('Its own', models='same')\n    def test_own(model): assert near({}) > 0"
+    assert [gated(claims.format(level), "same", "--mech-strict")[0] for level in (-1, 1)] == [1, 0]
+    gated.result.stdout.fnmatch_lines(["Not gated: 1 claim about other models."])
+
+
+def test_a_claim_that_one_shard_could_not_gate_fails_the_merge(gated, project):
+    claims = """
+    @claim('It reads a file')
+    def test_it(model):
+        open('file').close()
+        assert near(1) > 0
+    """
+    project.write(PAIRS + HEAD + claims)
+    for name in ("same", "rounded"):
+        project.run("--mech-baseline=c", "--mech-shard", f"--mech-models={name}", f"--mech-report=shards/{name}")
+        (project.path / "file").touch()
+    merged = project.run("--mech-merge=shards/*")
+    assert merged.ret == 1
+    merged.stdout.fnmatch_lines(
+        ["Not gated: 1 cell that did not run on this model.", "No shard gated test_it on s*"]
+    )
+
+
 def test_where_the_shapes_differ_each_model_chooses_its_own_sites(gated):
     claims = """
     @claim('The last layer has a head that writes')
