@@ -270,9 +270,7 @@ def test_a_claim_that_one_shard_could_not_gate_fails_the_merge(gated, project):
         (project.path / "file").touch()
     merged = project.run("--mech-merge=shards/*")
     assert merged.ret == 1
-    merged.stdout.fnmatch_lines(
-        ["Not gated: 1 cell that did not run on this model.", "No shard gated test_it on s*"]
-    )
+    merged.stdout.fnmatch_lines(["Not gated: 1 cell that did not run on this model.", "No shard gated test_it on s*"])
 
 
 def test_where_the_shapes_differ_each_model_chooses_its_own_sites(gated):

@@ -32,7 +32,8 @@ def test_an_author_sees_both_figures_their_ratio_whose_bar_it_is_and_what_was_ch
     assert texts(paper, "td") == [
         "reproduced (part of its figure is shown, with no upper bound; exploratory)",
         "an effect of 3",
-        "3.40 [3.38, 3.42] on gpt2 effect of L8H4 ✓ supported exploratory control failed as it should: untrained",
+        "3.40 [3.38, 3.42] on gpt2 effect of L8H4 ✓ supported exploratory control failed as it should: untrained"
+        " The test's limits",
         "1.13 [1.13, 1.14] That is 3.4 over 3. The bar is ours: over 50% of the paper's effect.",
         "3 refuted, on 3 other models 0 of 3 from confirmation runs.",
     ]

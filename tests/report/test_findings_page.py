@@ -159,7 +159,7 @@ def test_on_a_phone_a_forest_plot_fits_and_a_readout_goes_with_a_scroll(visit, b
 
 
 def test_printing_gives_the_summary_and_what_is_open(visit, built):
-    shut, opened = (pages_in(visit(path=built, ending=end).pdf()) for end in ("", "#claim-test_anisotropy"))
+    shut, opened = (pages_in(visit(path=built, ending=end).pdf()) for end in ("", "#claim-test_cycles_are_circles"))
     assert shut < opened <= 16
 
 

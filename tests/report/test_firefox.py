@@ -79,7 +79,7 @@ def test_a_link_to_a_cell_its_forest_plot_and_its_circuit(firefox, address):
 def test_printing_gives_the_summary_what_is_open_and_a_table_that_is_filtered(firefox, tmp_path):
     (built := tmp_path / "index.html").write_text(page_module.page(read_results(Path(__file__).parents[2] / "reports")))
     counts = []
-    for ending in ("", "?q=heads", "#claim-test_anisotropy"):
+    for ending in ("", "?q=heads", "#claim-test_cycles_are_circles"):
         firefox.switch_to.new_window("tab")
         firefox.get(built.as_uri() + ending)
         counts.append(pages_in(base64.b64decode(firefox.print_page())))
