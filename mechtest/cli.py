@@ -64,6 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     report = commands.add_parser("report", help="rebuild the reports from one results file, or merge several")
     report.add_argument("results", nargs="+", type=Path, help="a results.json, or its folder")
     report.add_argument("-o", "--output", type=Path, metavar="DIR", help="default: the folder of a single input")
+    report.add_argument("-v", "--verbose", action="store_true", help="print every cell and note")
     forest = commands.add_parser("forest", help="draw one claim's estimates as a PDF or an SVG, for a paper")
     forest.add_argument("results", type=Path, help="a results.json, or its folder")
     forest.add_argument("claim", help="its id, which by default is its function's name")
@@ -202,7 +203,7 @@ def _init(folder: Path) -> int:
     return 0
 
 
-def _report(results: list[Path], output: Path | None) -> int:
+def _report(results: list[Path], output: Path | None, verbose: bool) -> int:
     from mechtest.report.files import write_reports
     from mechtest.report.terminal import render
     from mechtest.results.merging import merge
@@ -215,7 +216,7 @@ def _report(results: list[Path], output: Path | None) -> int:
         raise MechtestError(f"{results[0]} is not in a report folder. Name one with --output.")
     folder = output or results_file(results[0]).parent
     write_reports(merged, folder)
-    print(render(merged, shutil.get_terminal_size().columns, colour=sys.stdout.isatty()), end="")
+    print(render(merged, shutil.get_terminal_size().columns, colour=sys.stdout.isatty(), verbose=verbose), end="")
     print(f"Wrote the report to {folder / 'index.html'}.")
     return 0
 

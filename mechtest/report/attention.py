@@ -56,7 +56,7 @@ def _wrong_versions(results: Results, matrix: Matrix, whole: bool) -> Iterator[l
         yield [f"* {cell.title} {standing.flags([cell])}" for cell in results.cells if cell.flags]
     elif flagged := [claim for claim in results.claims if matrix.flags(claim)]:
         yield [f"* also holds in a wrong version: {len(flagged)} of the claims; -v says in which."]
-    if tally := standing.tally(results.cells):
+    if tally := standing.tally(cell for cell in results.cells if whole or not cell.planted):
         ran = any(cell.controls for cell in results.cells)
         yield [f"Wrong versions: {tally}." + ("" if ran else " Run them with --mech-controls.")]
     statements = {claim.id: claim.statement for claim in results.claims}
@@ -71,12 +71,13 @@ def _wrong_versions(results: Results, matrix: Matrix, whole: bool) -> Iterator[l
 
 def _standings(matrix: Matrix, whole: bool) -> Iterator[list[str]]:
     """More papers than a screen has room for are only counted."""
-    papers = [paper for paper in answers(matrix) if paper.headlines]
-    if len(papers) > MOST_PAPERS and not whole:
-        kinds = Counter(paper.kind for paper in papers)
+    papers = answers(matrix)
+    judged = [paper for paper in papers if paper.headlines]
+    if len(judged) > MOST_PAPERS and not whole:
+        kinds = Counter(paper.kind for paper in papers if paper.headlines or paper.is_published)
         yield [f"Papers, by their headlines: {', '.join(f'{kinds[kind]} {kind}' for kind in KINDS if kinds[kind])}."]
         return
     if counts := Counter(claim.reproduction for claim in matrix.claims if claim.scope):
         tally = ", ".join(f"{counts[key]} {words}" for key, words in REPRODUCTIONS.items() if counts[key])
         yield [f"On the papers' own models: {tally}."]
-    yield [f"{paper.title}, by {counted(len(paper.headlines), 'headline')}: {paper.standing}." for paper in papers]
+    yield [f"{paper.title}, by {counted(len(paper.headlines), 'headline')}: {paper.standing}." for paper in judged]

@@ -1,10 +1,12 @@
 """The terminal keeps to its width, and says in words what an interval cannot."""
 
+import re
 from pathlib import Path
 
 import pytest
 
 from mechtest import Texts, Verdict, add_direction, fit_direction, logit_diff, reply_rate
+from mechtest.cli import main
 from mechtest.report.terminal import render
 from mechtest.report.words import measured, miss, quantity
 from mechtest.results.cells import Judged
@@ -18,6 +20,19 @@ def test_no_line_passes_the_width(width, verbose):
     results.claims = results.claims[:6]
     results.cells = [cell for cell in results.cells if cell.claim in {claim.id for claim in results.claims}]
     assert max(map(len, render(results, width, verbose=verbose).splitlines())) <= width
+
+
+def test_the_summary_counts_as_the_page_does_and_v_gives_what_it_promises(tmp_path, capsys):
+    def printed(*flags):
+        assert main(["report", str(Path(__file__).parents[2] / "reports"), "-o", str(tmp_path), *flags]) == 0
+        return " ".join(capsys.readouterr().out.split())
+
+    short, page = printed(), (tmp_path / "index.html").read_text(encoding="utf-8")
+    assert re.search(r"(\d+) untested\.", short)[1] == re.search(r"(\d+) are untested", page)[1]
+    assert re.search(r"Wrong versions: (\d+) passed", short)[1] == re.search(r"(\d+) also held there", page)[1]
+    assert "-v says in which" in short
+    assert "also holds without training" not in short
+    assert "also holds without training" in printed("-v")
 
 
 def test_a_failure_keeps_to_the_width_counts_its_notes_and_has_a_command_that_a_shell_reads(project, monkeypatch):
